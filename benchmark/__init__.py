@@ -1,0 +1,1 @@
+"""clbench: benchmarks for continual learning with pre-trained vision models."""

@@ -1,0 +1,1 @@
+"""Backbones by name or file, as timm models that return features."""

@@ -1,0 +1,1 @@
+"""One module for each data set, with the layouts it comes in."""

@@ -1,0 +1,1 @@
+"""What a method is written against: Method, Task, fit and their parts."""

@@ -1,0 +1,1 @@
+"""The result format, its metrics and the scores derived from them."""

@@ -1,0 +1,1 @@
+"""Plans runs, carries them out, and resumes them."""

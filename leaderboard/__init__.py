@@ -1,0 +1,1 @@
+"""Tables, plots and pages from results. Nothing here imports torch."""

@@ -1,0 +1,1 @@
+"""The built-in methods. They import only public `clbench` names and each other."""

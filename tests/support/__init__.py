@@ -1,0 +1,1 @@
+"""Builders of small data sets, checkpoints and runs that several test files use."""
