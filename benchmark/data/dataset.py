@@ -1,0 +1,85 @@
+"""A copy of a data set that was found on this machine."""
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from clbench.data.catalog import DATASETS
+from clbench.data.images import ImageSet
+from clbench.data.splits import Split
+from clbench.data.stores import count_streamed, load_decoded, load_streamed
+from clbench.errors import InputError
+
+SplitName = Literal["train", "val", "test"]
+TEST_FRACTION = 0.2
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Dataset:
+    name: str
+    location: str
+    """The layout and the path, for people."""
+    class_names: Sequence[str]
+    """In the order of the official labels."""
+    splits: Mapping[SplitName, Split]
+    """A source without a test split has all its images under "train", and is split when loaded."""
+    check_split: Callable[["Dataset"], str | None] | None = None
+    """Says how the split departs from the canonical one, where the counts alone would not."""
+    is_own: bool = False
+    streamed: bool = False
+
+    def load(self, split: SplitName, max_side: int) -> ImageSet:
+        """The split's images, with no shorter side above `max_side`."""
+        if split == "val" and split not in self.splits:
+            raise InputError(f"{self.name} has no validation split. Hold one out of its training split.")
+        if "test" in self.splits:
+            return self._load(split, max_side, f"{self.name} {split}")
+        train, test = self._load("train", max_side, self.name).split_off(TEST_FRACTION)
+        if not len(test):
+            raise InputError(
+                f"{self.location} leaves nothing to test on. Give each class two images or more."
+            )
+        return train if split == "train" else test
+
+    def count(self, split: SplitName) -> int:
+        """Images in one of `splits`."""
+        return count_streamed(self.splits[split]) if self.streamed else self.splits[split].count()
+
+    def deviations(self) -> tuple[str, ...]:
+        """Why scores on this copy cannot be compared with those on the canonical one."""
+        if self.is_own:
+            return ()
+        info = DATASETS[self.name]
+        official = {"train": info.train_count, "val": info.val_count, "test": info.test_count}
+        found = [self.check_split(self)] if self.check_split else []
+        for split in self.splits:
+            whole = "test" not in self.splits
+            expected = sum(official.values()) if whole else official[split]
+            if (count := self.count(split)) != expected:
+                part = self.name if whole else f"The {split} split of {self.name}"
+                found.append(f"{part} has {count:,} images instead of {expected:,}.")
+        return tuple(sentence for sentence in found if sentence)
+
+    def _load(self, split: SplitName, max_side: int, title: str) -> ImageSet:
+        images = (load_streamed if self.streamed else load_decoded)(self.splits[split], max_side, title)
+        if not len(images):
+            raise InputError(f"The {split} split of {self.location} has no images. Add them, or remove it.")
+        return images
+
+
+def warn_of_overlap(train: ImageSet, test: ImageSet) -> None:
+    """Warn if test images are also training images, whatever their names and labels."""
+    train_digests, test_digests = (np.ascontiguousarray(part.digests).view("S32") for part in (train, test))
+    if shared := int(np.isin(test_digests, train_digests).sum()):
+        _log.warning(
+            "%d of the %d test images %s also among the training images, which inflates accuracy. "
+            "Remove the duplicates.",
+            shared,
+            len(test),
+            "is" if shared == 1 else "are",
+        )

@@ -1,0 +1,81 @@
+"""From the bytes of an image file to RGB pixels, the same way for every source."""
+
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from clbench.data.images import Pixels
+from clbench.errors import InputError
+
+MAX_PIXELS = 80_000_000
+MAX_ASPECT = 4
+# Named, because Pillow would hand some other formats (EPS) to an external interpreter.
+FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
+
+
+def open_image(encoded: bytes, name: str) -> Image.Image:
+    """Read only the header, which is enough to refuse what is no image or too large."""
+    Image.init()
+    with _blame(name):
+        image = Image.open(io.BytesIO(encoded), formats=[kind for kind in FORMATS if kind in Image.OPEN])
+    if image.width * image.height > MAX_PIXELS:
+        raise _too_large(name)
+    return image
+
+
+def decode(encoded: bytes, name: str) -> Pixels:
+    """Upright 8-bit RGB. The format is told by content, and transparent parts become white."""
+    image = open_image(encoded, name)
+    with _blame(name):
+        image.load()
+        return np.array(_as_rgb(_upright(image)))
+
+
+def shrink(pixels: Pixels, max_side: int) -> Pixels:
+    """Limit the shorter side to `max_side` and the longer to four times that. Never enlarges."""
+    height, width = pixels.shape[:2]
+    scale = min(max_side / min(height, width), MAX_ASPECT * max_side / max(height, width))
+    if scale >= 1:
+        return pixels
+    size = max(round(width * scale), 1), max(round(height * scale), 1)
+    return np.array(Image.fromarray(pixels).resize(size, Image.Resampling.BICUBIC))
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    try:
+        ImageOps.exif_transpose(image, in_place=True)
+    except Exception:  # Damaged metadata is common, and no reason to refuse sound pixels.
+        return image
+    return image
+
+
+def _as_rgb(image: Image.Image) -> Image.Image:
+    # Pillow clips deep images to 255 where they need scaling.
+    if image.mode.startswith("I") or image.mode == "F":
+        values = np.nan_to_num(np.asarray(image, dtype=np.float32))
+        white = 65_535 if image.mode != "F" else 1 if values.max() <= 1 else max(255, values.max())
+        image = Image.fromarray(np.round(values * (255 / white)).clip(0, 255).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+@contextmanager
+def _blame(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+        raise _too_large(name) from None
+    except MemoryError:
+        raise
+    except Exception as error:  # Each of Pillow's decoders fails in its own way.
+        unknown = isinstance(error, Image.UnidentifiedImageError)
+        cause = f"it is damaged, or none of {', '.join(FORMATS)}" if unknown else str(error)
+        raise InputError(f"Cannot read the image {name}: {cause}. Replace or remove it.") from None
+
+
+def _too_large(name: str) -> InputError:
+    return InputError(f"The image {name} has over {MAX_PIXELS:,} pixels, the limit. Shrink or remove it.")
