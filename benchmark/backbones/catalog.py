@@ -1,0 +1,185 @@
+"""The short names of backbones, and what any other name means. Importing this loads no heavy library."""
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from clbench.backbones.info import BackboneInfo, Origin, Pretraining
+from clbench.errors import InputError
+
+__all__ = ["BACKBONES", "BackboneInfo", "describe_backbone"]
+
+CHECKPOINT_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".ckpt", ".tar", ".npz", ".pkl", ".pickle")
+
+
+def _timm(tag: str, pretraining: Pretraining, description: str) -> BackboneInfo:
+    return BackboneInfo(tag, description, pretraining, "timm", timm_name=tag)
+
+
+def _published(
+    name: str, timm_name: str, description: str, url: str, file_name: str = "", origin: Origin = "url"
+) -> dict[str, BackboneInfo]:
+    """A self-supervised checkpoint that timm does not carry."""
+    file_name = file_name or url.rpartition("/")[2]
+    # BEiT keeps the normalisation of timm's model; the others were trained with ImageNet's.
+    imagenet = not timm_name.startswith("beit")
+    info = BackboneInfo(name, description, "self-supervised", origin, url, timm_name, file_name, imagenet)
+    return {name: info}
+
+
+BACKBONES: Mapping[str, BackboneInfo] = {
+    "vit-b16-in21k": _timm(
+        "vit_base_patch16_224.augreg_in21k", "supervised", "ViT-B/16, ImageNet-21k: SLCA's weights"
+    ),
+    "vit-b16-in21k-orig": _timm(
+        "vit_base_patch16_224.orig_in21k", "supervised", "ViT-B/16, ImageNet-21k: L2P's and DualPrompt's"
+    ),
+    "vit-b16-deit": _timm("deit_base_patch16_224.fb_in1k", "supervised", "ViT-B/16, DeiT on ImageNet-1k"),
+    "vit-b16-mae": _timm("vit_base_patch16_224.mae", "self-supervised", "ViT-B/16, MAE on ImageNet-1k"),
+    **_published(
+        "vit-b16-mocov3",
+        "vit_base_patch16_224",
+        "ViT-B/16, MoCo v3 on ImageNet-1k",
+        "https://dl.fbaipublicfiles.com/moco-v3/vit-b-300ep/vit-b-300ep.pth.tar",
+    ),
+    **_published(
+        "vit-b16-beit",
+        "beit_base_patch16_224",
+        "BEiT-B/16, masked image modelling on ImageNet-22k, without labels",
+        "https://github.com/addf400/files/releases/download/v1.0/beit_base_patch16_224_pt22k.pth",
+    ),
+    "resnet50-supervised": _timm("resnet50.tv_in1k", "supervised", "ResNet-50, torchvision's on ImageNet-1k"),
+    **_published(
+        "resnet50-byol",
+        "resnet50",
+        "ResNet-50, BYOL on ImageNet-1k",
+        "https://storage.googleapis.com/deepmind-byol/checkpoints/pretrain_res50x1.pkl",
+    ),
+    **_published(
+        "resnet50-relicv2",
+        "resnet50",
+        "ResNet-50, ReLICv2 on ImageNet-1k (download by hand)",
+        "https://drive.google.com/file/d/1PqLiSdGA8zCRVxvdb_6yQYBiTrtWqETn/view",
+        file_name="relicv2_resnet50_1x.pkl",
+        origin="manual",
+    ),
+    **_published(
+        "resnet50-semppl",
+        "resnet50",
+        "ResNet-50, SemPPL on ImageNet-1k with 10% of the labels",
+        "https://storage.googleapis.com/dm-semppl/resnet_50_1x_10_pct.pkl",
+    ),
+    **_published(
+        "resnet50-semppl-1pct",
+        "resnet50",
+        "ResNet-50, SemPPL on ImageNet-1k with 1% of the labels",
+        "https://storage.googleapis.com/dm-semppl/resnet_50_1x_1_pct.pkl",
+    ),
+    "resnet18.a1_in1k": _timm("resnet18.a1_in1k", "supervised", "ResNet-18, ImageNet-1k: fits a laptop"),
+    "facebook/dinov2-small": BackboneInfo(
+        "facebook/dinov2-small",
+        "ViT-S/14, DINOv2: a ViT that fits a laptop",
+        "self-supervised",
+        "hub",
+        "facebook/dinov2-small",
+    ),
+    "tiny-vit": BackboneInfo(
+        "tiny-vit",
+        "A 5-block ViT with fixed random weights, for tests",
+        "random",
+        "seed",
+        timm_name="tiny-vit",
+    ),
+    "tiny-resnet": BackboneInfo(
+        "tiny-resnet",
+        "A 4-layer ResNet with fixed random weights, for tests",
+        "random",
+        "seed",
+        timm_name="tiny-resnet",
+    ),
+}
+
+
+def describe_backbone(name: str) -> BackboneInfo:
+    """Resolve any accepted name, without weights or network. A canonical name resolves to itself."""
+    name = re.sub(r"^hf[-_]hub:", "", name.strip())
+    if name.startswith("timm/") and not Path(name).exists():
+        name = name.removeprefix("timm/")
+    if known := _in_catalog(name):
+        return known
+    model, equals, file = name.partition("=")
+    # Training frameworks put "=" in paths, as in logs/epoch=3.ckpt.
+    if equals and not _exists(name) and not re.search(r"[/\\]", model):
+        return _describe_file(file, _describe_model(model), model)
+    if name.lower().endswith(CHECKPOINT_SUFFIXES):
+        return _describe_file(name)
+    if re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not _exists(name):
+        return BackboneInfo(name, "A Hub model in transformers format", _repo_pretraining(name), "hub", name)
+    if re.search(r"[/\\]", name):
+        return _describe_path(name)
+    try:
+        return _describe_model(name)
+    except InputError:
+        if name and _exists(name):
+            return _describe_path(name)
+        raise
+
+
+def _exists(path: str) -> bool:
+    return os.path.exists(os.path.expanduser(path))  # noqa: PTH110, PTH111 (these never raise)
+
+
+def _in_catalog(name: str) -> BackboneInfo | None:
+    return BACKBONES.get(name) or next((info for info in BACKBONES.values() if info.name == name), None)
+
+
+def _describe_model(name: str) -> BackboneInfo:
+    known = _in_catalog(name) or _in_catalog(name.removesuffix(".random"))
+    if known and (known.origin == "seed" or not name.endswith(".random")):
+        return known
+    from clbench.backbones.timm_names import describe_timm
+
+    info = describe_timm(f"{known.timm_name.partition('.')[0]}.random" if known else name, BACKBONES)
+    return _in_catalog(info.name) or info
+
+
+def _describe_path(name: str) -> BackboneInfo:
+    path = Path(os.path.abspath(os.path.expanduser(name)))  # noqa: PTH100, PTH111 (keeps a link's name)
+    if name.endswith(("/", "\\")) or path.is_dir():
+        # The slash keeps a folder called resnet50 out of that model's ranking.
+        return BackboneInfo(
+            f"{path.name}/", "A folder in transformers format", "unknown", "folder", str(path)
+        )
+    return _describe_file(name)
+
+
+def _describe_file(file: str, model: BackboneInfo | None = None, model_as_given: str = "") -> BackboneInfo:
+    path = Path(os.path.abspath(os.path.expanduser(file)))  # noqa: PTH100, PTH111 (keeps a link's name)
+    model = model or next((info for info in BACKBONES.values() if info.file_name == path.name), None)
+    if not file.strip() or (model and not model.timm_name):
+        raise InputError(
+            f"Cannot read the backbone {model_as_given}={file}. Before '=' give a timm model or a short name, "
+            "and after it a checkpoint, as in resnet50=weights.pth."
+        )
+    if model is None:
+        name = path.name if path.name.lower().endswith(CHECKPOINT_SUFFIXES) else f"./{path.name}"
+        return BackboneInfo(name, "A local checkpoint", "unknown", "file", str(path))
+    if model.origin == "seed" or model_as_given == model.timm_name.partition(".")[0] != model.name:
+        # An architecture alone says nothing about how the file was trained.
+        architecture = model.timm_name.partition(".")[0]
+        model = replace(model, name=architecture, pretraining="unknown", timm_name=architecture)
+    return replace(
+        model,
+        name=f"{model.name}={path.name}",
+        description=f"A local checkpoint of {model.name}",
+        origin="file",
+        address=str(path),
+    )
+
+
+def _repo_pretraining(repo: str) -> Pretraining:
+    if re.match(r"facebook/(dino|vit-mae|vit-msn)", repo):
+        return "self-supervised"
+    return "supervised" if repo.startswith(("google/vit-", "facebook/deit-")) else "unknown"

@@ -1,0 +1,51 @@
+"""Put weights into a network, and refuse any that do not fit it exactly."""
+
+import re
+from pathlib import Path
+
+from torch import nn
+
+from clbench.backbones.blueprint import Adapter, State
+from clbench.errors import InputError
+
+# The classifiers' names in timm and torchvision, for files whose own name for it timm does not declare.
+_CLASSIFIER = re.compile(r"(head|head_dist|head\.fc|fc|classifier(\.\d+)?)\.(weight|bias)|AuxLogits\..*")
+
+
+def load_strictly(net: nn.Module, state: State, adapt: Adapter | None, path: Path, architecture: str) -> None:
+    """Only a classifier may be left over, and only BatchNorm's unused batch counter may be absent."""
+    try:
+        state = adapt(state, net) if adapt else state
+    except (AssertionError, AttributeError, LookupError, RuntimeError, ValueError) as error:
+        raise _misfit(path, architecture, [f"timm could not adapt it: {error}"]) from error
+    wanted = net.state_dict()
+    declared = getattr(net, "pretrained_cfg", {}).get("classifier") or ()
+    classifiers = tuple(f"{name}." for name in ([declared] if isinstance(declared, str) else declared))
+    faults = {
+        "missing": [key for key in wanted if key not in state and not key.endswith("num_batches_tracked")],
+        "unexpected": [
+            key
+            for key in state
+            if key not in wanted and not key.startswith(classifiers) and not _CLASSIFIER.fullmatch(key)
+        ],
+        "of another shape": [
+            f"{key} is {tuple(state[key].shape)}, not {tuple(tensor.shape)}"
+            for key, tensor in wanted.items()
+            if key in state and state[key].shape != tensor.shape
+        ],
+    }
+    if problems := [_summary(kind, keys) for kind, keys in faults.items() if keys]:
+        raise _misfit(path, architecture, problems)
+    net.load_state_dict({key: state.get(key, tensor) for key, tensor in wanted.items()})
+
+
+def _summary(kind: str, keys: list[str]) -> str:
+    return f"{len(keys)} {kind}: {'; '.join(keys[:3])}{'; ...' if len(keys) > 3 else ''}"
+
+
+def _misfit(path: Path, architecture: str, problems: list[str]) -> InputError:
+    lines = "".join(f"\n  {problem}" for problem in problems)
+    return InputError(
+        f"The weights in {path} do not fit {architecture}:{lines}\n"
+        "Name the architecture that they were trained with: --backbone ARCHITECTURE=FILE."
+    )

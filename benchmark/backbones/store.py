@@ -1,0 +1,96 @@
+"""Where weights lie on this machine, and how they get there."""
+
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from clbench.backbones.info import BackboneInfo
+from clbench.download import download_file, hub_reachable
+from clbench.errors import MissingError
+from clbench.files import cache_dir, file_digest, fingerprint, write_text
+
+
+def weights_dir() -> Path:
+    return cache_dir() / "weights"
+
+
+def weights_digest(path: Path) -> str:
+    """SHA-256 of a file, remembered while its path, size and modification time stay the same."""
+    status = path.stat()
+    key = fingerprint([str(path.resolve()), status.st_size, status.st_mtime_ns])
+    note = weights_dir() / "digests" / f"{key}.json"
+    with suppress(OSError, ValueError):
+        return json.loads(note.read_text())
+    digest = file_digest(path)
+    with suppress(OSError):  # a read-only cache only costs time
+        write_text(note, json.dumps(digest))
+    return digest
+
+
+def published_file(info: BackboneInfo, url: str, file_name: str, *, download: bool) -> Path:
+    """A checkpoint from outside the Hub, kept in a folder of the backbone's name."""
+    target = weights_dir() / info.name / file_name
+    if target.is_file():
+        return target
+    by_hand = f"Download {url} and save it as {target}, or pass any copy as --backbone {info.name}=FILE."
+    if info.origin == "manual":
+        raise MissingError(f"The weights of {info.name} can only be fetched with a browser. {by_hand}")
+    if not download:
+        raise MissingError(f"{_not_here(info)} Or by hand: {by_hand}")
+    return download_file(url, target, advice=by_hand)
+
+
+def hub_file(info: BackboneInfo, repo: str, names: Sequence[str], *, download: bool) -> Path | None:
+    """The first of `names` in a Hub repository (`ORG/REPO[@REVISION]`), or None if it has none of them."""
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+
+    repo, _, revision = repo.partition("@")
+    cached = [try_to_load_from_cache(repo, name, revision=revision or None) for name in names]
+    if found := next((path for path in cached if isinstance(path, str)), None):
+        return Path(found)
+    if all(cached):  # the cache also remembers which files do not exist
+        return None
+    if not download:
+        raise MissingError(_not_here(info))
+    if not hub_reachable():
+        raise MissingError(
+            f"The weights of {info.name} are not on this machine, and the Hugging Face Hub is out of reach "
+            f"(no network, or HF_HUB_OFFLINE is set). {_copy_advice(info, repo, names[0])}"
+        )
+    for name in names:
+        try:
+            return Path(hf_hub_download(repo, name, revision=revision or None))
+        except Exception as error:  # the classes of network errors differ between versions of the client
+            if isinstance(error, EntryNotFoundError) and not isinstance(error, LocalEntryNotFoundError):
+                continue
+            reason = next((line for line in str(error).splitlines() if line.strip()), type(error).__name__)
+            raise MissingError(
+                f"Could not download {name} from the Hub repository {repo}: {reason}\n"
+                "Check the name; for a gated or private repository, accept its terms and run `hf auth login`. "
+                + _copy_advice(info, repo, names[0])
+            ) from error
+    return None
+
+
+def _not_here(info: BackboneInfo) -> str:
+    return (
+        f"The weights of {info.name} are not on this machine. "
+        f"Get them with `clbench data fetch --benchmark BENCHMARK --backbone {info.name}`."
+    )
+
+
+def _copy_advice(info: BackboneInfo, repo: str, name: str) -> str:
+    from huggingface_hub import constants
+
+    if info.origin == "timm":
+        by_hand = (
+            f"save https://huggingface.co/{repo}/resolve/main/{name} and pass --backbone {info.name}=FILE"
+        )
+    else:
+        by_hand = f"save the files of https://huggingface.co/{repo} in a folder and pass --backbone FOLDER"
+    return (
+        f"On a machine with access, run `clbench data fetch --benchmark BENCHMARK --backbone {info.name}` and "
+        f"copy models--{repo.replace('/', '--')} from its Hub cache into {constants.HF_HUB_CACHE}; or {by_hand}."
+    )
