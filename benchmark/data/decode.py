@@ -74,7 +74,7 @@ def _blame(name: str) -> Iterator[None]:
     except Exception as error:  # Each of Pillow's decoders fails in its own way.
         unknown = isinstance(error, Image.UnidentifiedImageError)
         cause = f"it is damaged, or none of {', '.join(FORMATS)}" if unknown else str(error)
-        raise InputError(f"Cannot read the image {name}: {cause}. Replace or remove it.") from None
+        raise InputError(f"Cannot read the image {name}: {cause}. Convert, replace or remove it.") from None
 
 
 def _too_large(name: str) -> InputError:

@@ -1,28 +1,64 @@
-"""Find a data set on this machine."""
+"""The way in: from a name or a path to a Dataset."""
 
+from importlib import import_module
 from pathlib import Path
 
+from clbench.data.catalog import DATASETS, VTAB_PREFIX
 from clbench.data.dataset import Dataset
-from clbench.data.parquet import ParquetSplit, read_columns, shards
+from clbench.data.fetch import fetch, home_folder, spare_folder
+from clbench.data.own import own_dataset
+from clbench.data.search import best_copy, candidate_folders
+from clbench.data.source import Source
 from clbench.data.sources.digits import bundled_digits
-from clbench.errors import MissingError
+from clbench.data.sources.vtab import vtab_source
+from clbench.errors import InputError, MissingError, unknown_name
 
 
 def locate_dataset(name: str, root: Path, *, download: bool) -> Dataset:
+    """Find a built-in data set under `root`, or open the user's folder or CSV at the path `name`.
+
+    The network is used only with `download`, and only if there is no local copy.
+    """
     if name == "digits":
         return bundled_digits()
-    for folder in (root.resolve(), root.resolve() / name):
-        files = list(folder.glob("*.parquet"))
-        train, test = shards(files, ["train"]), shards(files, ["test"])
-        if name == "cifar100" and train and test and (names := read_columns(train[0]).get("fine_label")):
-            labels: dict[int | str, int] = {label: label for label in range(len(names))}
-            return Dataset(
-                name,
-                f"Parquet files in {folder}",
-                ["crab" if class_name == "cra" else class_name for class_name in names],
-                {
-                    "train": ParquetSplit(train, "img", "fine_label", labels),
-                    "test": ParquetSplit(test, "img", "fine_label", labels),
-                },
+    if name not in DATASETS:
+        path = Path(name).expanduser()
+        if len(path.parts) <= 1 and not path.suffix and not (name and path.exists()):
+            raise unknown_name(
+                "data set", name, DATASETS, "For your own images, give a folder or a CSV file."
             )
-    raise MissingError(f"No copy of {name} is under {root}. Point --data-root at one.")
+        return own_dataset(path)
+    if root.is_file():
+        raise InputError(f"The data root {root} is a file. Give the folder that holds it.")
+    source = source_of(name)
+    if copy := best_copy(source, [root, home_folder(source, spare_folder())]):
+        return copy
+    by_hand = source.by_hand.format(folder=home_folder(source, root))
+    if not download:
+        raise MissingError(
+            f"{_not_found(source, root)}\nPoint --data-root at a copy, or download it with "
+            f"`clbench data fetch --benchmark NAME` (or `--suite NAME`).\n{by_hand}"
+        )
+    try:
+        return fetch(source, root)
+    except MissingError as error:
+        raise MissingError(
+            f"{_not_found(source, root)} It could not be downloaded:\n{error}\n{by_hand}"
+        ) from error
+
+
+def source_of(name: str) -> Source:
+    if name.startswith(VTAB_PREFIX):
+        return vtab_source(name)
+    source: Source = import_module(f"clbench.data.sources.{name.replace('-', '_')}").SOURCE
+    return source
+
+
+def _not_found(source: Source, root: Path) -> str:
+    message = f"{source.name} was not found in or below {root}"
+    if not root.exists():
+        return f"{message}, which does not exist."
+    for folder in candidate_folders(source, root):
+        if source.is_named_by(Path(folder.name)):
+            return f"{message}. {folder} has a fitting name, but not its classes in a known layout."
+    return f"{message}."

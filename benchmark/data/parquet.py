@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from clbench.data.folders import ENTRIES_TO_RECOGNISE, entries
 from clbench.data.splits import Sample, stamp_files
 from clbench.errors import InputError
 
@@ -62,13 +63,20 @@ class ParquetSplit:
         return Sample(name, self.labels[value], encoded)
 
 
-def shards(files: Sequence[Path], split_names: Sequence[str]) -> list[Path]:
-    """The files of the first of these splits that has any: `train.parquet`, `train-00000-of-00002.parquet`."""
+def shards(folder: Path, split_names: Sequence[str]) -> list[Path]:
+    """The first of these splits that has files: train.parquet, train-0-of-2.parquet or train/*.parquet."""
+    files = _parquet_files(folder)
     for split in split_names:
         # Cars has `test` beside `test_fog` and the like, so only a shard number may follow.
-        if found := [path for path in files if re.fullmatch(rf"(.+-)?{split}([-_]\d.*)?", path.stem)]:
-            return sorted(found)
+        found = [path for path in files if re.fullmatch(rf"(.+-)?{split}([-_]\d.*)?", path.stem)]
+        if found := found or _parquet_files(folder / split):
+            return found
     return []
+
+
+def _parquet_files(folder: Path) -> list[Path]:
+    listing = entries(folder, ENTRIES_TO_RECOGNISE) if folder.is_dir() else []
+    return [Path(entry) for entry in listing if entry.name.endswith(".parquet")]
 
 
 def read_columns(path: Path) -> dict[str, list[str] | None]:

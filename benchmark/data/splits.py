@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -41,7 +41,7 @@ class FileSplit:
 
     identity: str
     list_files: Callable[[], list[LabelledFile]]
-    watched: Callable[[], Iterable[Path]] | None = None
+    watched: Sequence[Path] = ()
     """Folders and lists whose times stand for all the files', where those are too many to check."""
 
     @cached_property
@@ -49,7 +49,7 @@ class FileSplit:
         return self.list_files()
 
     def stamp(self) -> str:
-        return stamp_files(self.watched()) if self.watched else _stamp(self.files)
+        return stamp_files(self.watched) if self.watched else _stamp(self.files)
 
     def count(self) -> int:
         return len(self.files)

@@ -1,0 +1,68 @@
+"""Official class lists, and how the names that a copy uses map onto them."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from importlib.resources import files
+
+from clbench.errors import InputError
+
+# Lower would confuse related sets: ImageNet-R and Tiny ImageNet share 62 of their 200 classes.
+RECOGNISED_SHARE = 0.9
+
+
+@dataclass(frozen=True)
+class ClassList:
+    names: tuple[str, ...]
+    aliases: Mapping[str, str] = field(default_factory=dict)
+    """Names that some copies use instead of the official ones."""
+
+    @classmethod
+    def shipped(cls, dataset: str, aliases: Mapping[str, str] | None = None) -> "ClassList":
+        text = files("clbench.data.sources").joinpath(f"{dataset}.txt").read_text(encoding="utf-8")
+        return cls(tuple(line for line in text.splitlines() if not line.startswith("#")), aliases or {})
+
+    def label(self, name: str, where: object) -> int:
+        try:
+            return self._labels[_key(name)]
+        except KeyError:
+            raise InputError(f"{where} has the unknown class {name!r}. Correct or remove it.") from None
+
+    def match(self, found: Sequence[str], where: object, *, numbers: bool) -> dict[str, int] | None:
+        """The label of each found name, or None if they are some other data set's classes.
+
+        With `numbers`, plain class numbers from 0 or from 1 are taken to be in the official order.
+        """
+        if found and all(name.isdecimal() for name in found):
+            first = min(map(int, found))
+            complete = sorted(int(name) - first for name in found) == list(range(len(self.names)))
+            return (
+                {name: int(name) - first for name in found} if numbers and complete and first <= 1 else None
+            )
+        known = {self._labels[key] for key in map(_key, found) if key in self._labels}
+        if len(known) < RECOGNISED_SHARE * max(len(self.names), len(found)):
+            return None
+        labels = {name: self.label(name, where) for name in found}
+        if lacking := [name for label, name in enumerate(self.names) if label not in known]:
+            raise InputError(
+                f"{where} lacks the classes {some_of(lacking)}. Add them, or fetch a whole copy."
+            )
+        return labels
+
+    @cached_property
+    def _labels(self) -> dict[str, int]:
+        labels = {_key(name): label for label, name in enumerate(self.names)}
+        return labels | {_key(alias): labels[_key(name)] for alias, name in self.aliases.items()}
+
+
+def some_of(names: Sequence[str], shown: int = 5) -> str:
+    rest = f" and {len(names) - shown:,} more" if len(names) > shown else ""
+    return ", ".join(map(repr, names[:shown])) + rest
+
+
+def _key(name: str) -> str:
+    """What survives in every spelling: folders cannot hold "C/V", and may add a number or a lemma."""
+    if wnid := re.match(r"n\d{8}", name):
+        return wnid[0]
+    return re.sub(r"^\d+(?=\D)|[\W_]", "", name.casefold())

@@ -1,0 +1,78 @@
+"""Listing folders while ignoring what operating systems and tools leave in them."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
+from pathlib import Path
+
+from clbench.data.classes import some_of
+from clbench.data.splits import LabelledFile, unreadable
+from clbench.errors import InputError
+
+# Photos in HEIC cannot be decoded. They are listed so that they are refused, not skipped in silence.
+IMAGE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".avif", ".bmp", ".gif", ".tif", ".tiff"),
+    *(".ppm", ".pgm", ".pbm", ".heic", ".heif"),
+)
+TRAIN_NAMES = ("train", "training")
+VAL_NAMES = ("val", "valid", "validation")
+TEST_NAMES = ("test", "testing")
+# More than any data set has classes, and far fewer than a flat folder has images.
+ENTRIES_TO_RECOGNISE = 2_500
+_LITTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "lost+found"}
+
+
+def is_litter(name: str) -> bool:
+    return name.startswith(".") or name.lower() in _LITTER
+
+
+def is_image_name(name: str) -> bool:
+    return name.lower().endswith(IMAGE_SUFFIXES)
+
+
+def entries(folder: str | Path, limit: int | None = None) -> list[os.DirEntry[str]]:
+    try:
+        with os.scandir(folder) as listing:
+            found = [entry for entry in islice(listing, limit) if not is_litter(entry.name)]
+    except OSError as error:
+        raise unreadable(folder, error) from error
+    return sorted(found, key=lambda entry: entry.name)
+
+
+def subfolders(folder: Path, limit: int | None = None) -> list[Path]:
+    return [Path(entry) for entry in entries(folder, limit) if entry.is_dir()]
+
+
+def split_folders(folder: Path, names: Sequence[str]) -> list[Path]:
+    """Those of the named sub-folders that exist, in the order of `names`."""
+    found = []
+    for name in names:
+        spellings = (folder / spelling for spelling in (name, name.title(), name.upper()))
+        found += list(islice(filter(Path.is_dir, spellings), 1))
+    return found
+
+
+def image_files(folder: str | Path, ancestors: frozenset[str] = frozenset()) -> Iterator[str]:
+    """All images at any depth. Links are followed, but not in circles."""
+    real = os.path.realpath(folder)
+    if real in ancestors:
+        return
+    for entry in entries(folder):
+        if entry.is_dir():
+            yield from image_files(entry.path, ancestors | {real})
+        elif is_image_name(entry.name):
+            yield entry.path
+
+
+def class_files(folder: Path, labels: Mapping[str, int]) -> list[LabelledFile]:
+    """The images in the sub-folders that `labels` names."""
+    files: list[LabelledFile] = []
+    empty = []
+    for name, label in labels.items():
+        before = len(files)
+        files += ((path, label) for path in image_files(folder / name))
+        if len(files) == before:
+            empty.append(name)
+    if empty:
+        raise InputError(f"Empty class in {folder}: {some_of(empty)}. Add images, or remove the folder.")
+    return files

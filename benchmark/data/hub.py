@@ -1,0 +1,80 @@
+"""Copy a Hub data set to local Parquet files, so that later runs need neither a network nor `datasets`."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from clbench.data.layouts import ParquetFiles
+from clbench.data.parquet import ROWS_AT_ONCE
+from clbench.data.web import hub_address, require_answer
+from clbench.errors import MissingError
+from clbench.files import atomic_path
+from clbench.progress import progress_bar
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class HubCopy:
+    repository: str
+    layout: ParquetFiles
+    splits: Sequence[str] = ("train", "test")
+    revision: str | None = None
+    config: str | None = None
+
+    @property
+    def origin(self) -> str:
+        return f"{self.repository} on the Hugging Face Hub"
+
+    def fetch(self, folder: Path) -> None:
+        require_answer(hub_address())
+        _log.info("Downloading %s", self.origin)
+        try:
+            for split in self.splits:
+                self._copy_split(split, folder)
+        except MissingError:
+            raise
+        except Exception as error:  # `datasets` passes on the errors of several HTTP and file libraries.
+            raise MissingError(" ".join(str(error).split()) or type(error).__name__) from error
+
+    def _copy_split(self, split: str, folder: Path) -> None:
+        """Shard by shard, so that a broken download continues where it stopped."""
+        stream = self._stream(split)
+        count = stream.num_shards
+        with progress_bar(f"Downloading {self.repository} {split}", count) as advance:
+            for index in range(count):
+                target = folder / f"{split}-{index:05}-of-{count:05}.parquet"
+                if not target.exists():
+                    _write_parquet(stream.shard(count, index), target)
+                advance(1)
+
+    def _stream(self, split: str) -> Any:
+        """Streaming reads only this split's files, and leaves no second copy in another cache."""
+        import datasets
+
+        def load(**options: Any) -> Any:
+            return datasets.load_dataset(
+                self.repository, self.config, split=split, revision=self.revision, streaming=True, **options
+            )
+
+        stream, layout = load(), self.layout
+        features = stream.features or {}
+        columns = [layout.image_column, layout.label_column, *(["domain"] if layout.domain else [])]
+        if not set(columns) <= set(features) or not isinstance(features[columns[0]], datasets.Image):
+            raise MissingError(
+                f"it should have the columns {columns}, images first, but has {list(features)}"
+            )
+        if layout.domain:
+            stream = load(filters=[("domain", "==", features["domain"].str2int(layout.domain))])
+        return stream.select_columns(columns).cast_column(layout.image_column, datasets.Image(decode=False))
+
+
+def _write_parquet(stream: Any, target: Path) -> None:
+    from pyarrow.parquet import ParquetWriter
+
+    schema = stream.features.arrow_schema
+    with atomic_path(target) as temporary, ParquetWriter(temporary, schema) as writer:
+        for table in stream.with_format("arrow").iter(ROWS_AT_ONCE):
+            writer.write_table(table.select(schema.names).cast(schema))
