@@ -56,7 +56,7 @@ def _read_folders(root: Path) -> dict[SplitName, NamedFiles]:
     test = [folder for folder in held_out if subfolders(folder)][:1]
     if unused := sorted(folder.name for folder in {*others, *held_out, *train[1:]} - set(test)):
         used = " and ".join(folder.name for folder in train[:1] + test)
-        _log.warning("In %s, only %s is used; %s is left out.", root, used, some_of(unused))
+        _log.warning("Using %s in %s, and leaving out %s.", used, root, some_of(unused))
     parts: dict[SplitName, NamedFiles] = {"train": _read_classes(train[0])}
     if test:
         parts["test"] = _read_classes(test[0])

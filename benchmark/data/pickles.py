@@ -1,7 +1,7 @@
 """Read CIFAR's pickles without importing or calling anything that they name."""
 
 import pickle
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -43,7 +43,7 @@ def _latin1_bytes(text: str, _: object) -> bytes:
 
 
 # The last two appear when Python 3 has saved the files again.
-_STAND_INS = {
+_STAND_INS: dict[tuple[str, str], Callable[..., object]] = {
     ("numpy", "ndarray"): _ByteArray,
     ("numpy", "dtype"): _ByteType,
     ("numpy.core.multiarray", "_reconstruct"): _ByteArray,

@@ -36,6 +36,7 @@ class _Columns(NamedTuple):
     path: int
     label: int
     split: int | None
+    width: int
 
 
 class _Row(NamedTuple):
@@ -55,7 +56,7 @@ def read_table(table: Path) -> dict[SplitName, list[tuple[str, str]]]:
     for row in rows:
         try:
             split, file, label = _parse(row, columns, table.parent)
-            if (spelling := spellings.setdefault(label.casefold(), label)) != label:
+            if (spelling := spellings.setdefault(_meaning(label), label)) != label:
                 raise ValueError(f"the label {label!r} is also spelt {spelling!r}. Use one spelling")
             if (earlier := parts.setdefault(split, {}).setdefault(file, label)) != label:
                 raise ValueError(f"this image already has the label {earlier!r}. Keep one row for it")
@@ -89,7 +90,7 @@ def _read_text(table: Path) -> str:
 def _rows(text: str, delimiter: str) -> Iterator[_Row]:
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
     for cells in reader:
-        if any(stripped := [cell.strip() for cell in cells]):
+        if any(stripped := [cell.strip("\0\ufeff\u200b").strip() for cell in cells]):
             yield _Row(reader.line_num, stripped)
 
 
@@ -105,7 +106,7 @@ def _find_table(table: Path, text: str) -> tuple[_Columns, list[_Row]]:
                 return columns, [other for other in rows[index + 1 :] if other.cells != row.cells]
             # Without a header, nothing but a path and a label can be told apart.
             if index == 0 and len(row.cells) == 2 and is_image_name(row.cells[0]):
-                return _Columns(0, 1, None), rows
+                return _Columns(0, 1, None, 2), rows
     raise InputError(
         f"{table} has no header with a path and a label column. Begin it with the line `path,label`, "
         "or `path,label,split`."
@@ -119,11 +120,15 @@ def _header(row: _Row) -> _Columns | None:
         return next((names.index(header) for header in headers if header in names), None)
 
     path, label = column(PATH_HEADERS), column(LABEL_HEADERS)
-    return None if path is None or label is None else _Columns(path, label, column(SPLIT_HEADERS))
+    return None if path is None or label is None else _Columns(path, label, column(SPLIT_HEADERS), len(names))
 
 
 def _parse(row: _Row, columns: _Columns, base: Path) -> tuple[SplitName, str, str]:
     path, label = row.cell(columns.path), " ".join(row.cell(columns.label).split())
+    if any(row.cells[columns.width :]):
+        raise ValueError("it has more cells than the header. Put quotes around text that holds the delimiter")
+    if any(unicodedata.category(character) == "Cc" for character in label):
+        raise ValueError(f"the label {label!r} holds a control character. Type it again")
     if not path or not label:
         raise ValueError(f"the {'label' if path else 'path'} is empty. Fill it in, or remove the row")
     split = "train" if columns.split is None else row.cell(columns.split)
@@ -132,15 +137,20 @@ def _parse(row: _Row, columns: _Columns, base: Path) -> tuple[SplitName, str, st
     return _SPLITS[split.lower()], _existing_file(base, path), unicodedata.normalize("NFC", label)
 
 
+def _meaning(label: str) -> str:
+    """Equal for labels that were probably meant as one: Cat and cat, 12 and 12.0, 1200 and 1,200."""
+    text = unicodedata.normalize("NFKC", label).casefold()
+    if re.fullmatch(r"\d{1,3}([ ,]\d{3})+", text):
+        return re.sub(r"\D", "", text)
+    return re.sub(r"^(\d+)[.,]0+$", r"\1", text)
+
+
 def _existing_file(base: Path, path: str) -> str:
     """Lists travel between systems, which differ in their slashes and in how they store accents."""
     forward = path.replace("\\", "/")
-    for spelling in (
-        path,
-        forward,
-        unicodedata.normalize("NFC", forward),
-        unicodedata.normalize("NFD", forward),
-    ):
-        if os.path.isfile(file := os.path.normpath(base / spelling)):  # noqa: PTH113 (it never raises)
-            return file
+    for spelling in (path, forward, *(unicodedata.normalize(form, forward) for form in ("NFC", "NFD"))):
+        # The second form finds names that are stored in UTF-8 where the locale is another.
+        for name in (spelling, os.fsdecode(spelling.encode())):
+            if os.path.isfile(file := os.path.normpath(base / name)):  # noqa: PTH113 (it never raises)
+                return file
     raise ValueError(f"there is no file {path!r}. Give paths that are absolute, or relative to {base}")

@@ -15,9 +15,10 @@ from clbench.errors import MissingError
 from clbench.files import file_digest
 from clbench.progress import progress_bar
 
-SECONDS_TO_ANSWER = 4.0
+SECONDS_TO_ANSWER = 5.0
 SECONDS_OF_SILENCE = 60.0
 CHUNK = 1 << 20
+_GATEWAY_FAILURES = (502, 503, 504)  # How a proxy says that it is offline.
 _NETWORK_ERRORS = (OSError, http.client.HTTPException)
 
 _log = logging.getLogger(__name__)
@@ -64,6 +65,8 @@ def require_answer(url: str) -> None:
             urlopen(Request(url, method="HEAD"), timeout=SECONDS_TO_ANSWER).close()
         except HTTPError as answer:
             answer.close()
+            if answer.code in _GATEWAY_FAILURES:
+                failures.append(str(answer))
         except (*_NETWORK_ERRORS, ValueError) as error:
             failures.append(str(getattr(error, "reason", error)))
 

@@ -23,6 +23,10 @@ ARCHIVE = "cifar-100-python.tar.gz"
 
 
 class Handler(BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        self.send_response(self.server.status)
+        self.end_headers()
+
     def do_GET(self):
         server = self.server
         start = int(self.headers.get("Range", "bytes=0-")[6:-1])
@@ -43,7 +47,7 @@ def server(tmp_path_factory, monkeypatch):
     layouts.packed(layouts.cifar_pickles, {ARCHIVE: ["cifar-100-python"]})(content_of("cifar100"), folder)
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.content, server.starts = (folder / ARCHIVE).read_bytes(), []
-        server.break_at, server.resumes = None, True
+        server.break_at, server.resumes, server.status = None, True, 200
         address = f"http://127.0.0.1:{server.server_port}"
         server.file = WebFile(f"{address}/{ARCHIVE}", hashlib.sha256(server.content).hexdigest())
         monkeypatch.setenv("HF_ENDPOINT", address)
@@ -147,6 +151,12 @@ def test_offline_fails_quickly_with_instructions(network, download, monkeypatch,
         with pytest.raises(MissingError, match=r"(?s)(no connection|OFFLINE is set).*rickyyyyyyy"):
             download("cars196", replace(source_of("cars196").remotes[0], repository=str(tmp_path)))
     assert time.monotonic() - started < 3
+
+
+def test_a_proxy_without_a_network_counts_as_offline(server, download):
+    server.status = 502
+    with pytest.raises(MissingError, match=r"no connection .*502"):
+        download("cifar100", WebFiles([server.file]))
 
 
 @pytest.mark.parametrize(

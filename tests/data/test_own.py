@@ -77,7 +77,7 @@ def test_an_unlabelled_test_folder_is_left_out_with_a_warning(photos, tmp_path, 
     write_tree(tmp_path / "contest" / "train", PICTURES, NAMES)
     put(tmp_path / "contest" / "test" / "1.png", PICTURES[0].encoded)
     assert meaning(tmp_path / "contest") == meaning(photos)
-    assert "'test' is left out" in caplog.text
+    assert "leaving out 'test'" in caplog.text
 
 
 def test_an_image_in_both_splits_warns(tmp_path, caplog):
@@ -138,6 +138,7 @@ CSV_FORMS = {
     "no header": as_csv(header=None),
     "backslashes": as_csv().replace("/", "\\"),
     "decomposed accents": unicodedata.normalize("NFD", as_csv()),
+    "padded cells": as_csv([(f" {path} ", f"{label}\0") for path, label in ROWS]),
     "pasted twice": as_csv() + as_csv(ROWS[::-1]),
 }
 
@@ -164,6 +165,9 @@ def test_a_split_column_is_followed(held_out, photos, tmp_path):
         ("path,label\n{0}\n", "Line 2 .*label is empty"),
         ("path,label\n{0},cat\n{0},dog\n", "Line 3 .*already has the label 'cat'"),
         ("path,label\n{0},cat\n{1},Cat\n", "Line 3 .*also spelt 'cat'"),
+        ("path,label\n{0},12\n{1},12.0\n", "Line 3 .*also spelt '12'"),
+        ("path,label\n{0},\x1b[32mcat\n", "Line 2 .*control character"),
+        ("path,label\n{0},cat, wild\n", "Line 2 .*more cells than the header"),
         ("path,label,split\n{0},cat,later\n", "Line 2 .*split is 'later'"),
     ],
 )
