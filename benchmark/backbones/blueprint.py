@@ -4,12 +4,14 @@ import re
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from inspect import signature
 from typing import Any
 from unittest.mock import patch
 
 import timm
 import torch
-from timm.layers import DropPath
+from timm.layers import Conv2dSame, DropPath
+from timm.layers.pool2d_same import MaxPool2dSame
 from timm.models import PretrainedCfg, get_pretrained_cfg
 from torch import Tensor, nn
 
@@ -70,10 +72,11 @@ class Blueprint:
             net = timm.create_model(self.timm_name, pretrained=True, num_classes=0, **options)
         _remove_dropout(net)
         if self.same_padding:
-            from clbench.backbones.haiku import pad_like_haiku
-
-            pad_like_haiku(net)
-        return net, timm_loader.call_args.kwargs.get("filter_fn")
+            _pad_like_tensorflow(net)
+        adapt = timm_loader.call_args.kwargs.get("filter_fn")
+        if adapt and len(signature(adapt).parameters) == 1:  # timm's older filters do not take the model
+            return net, lambda state, _net: adapt(state)
+        return net, adapt
 
 
 def _remove_dropout(net: nn.Module) -> None:
@@ -85,3 +88,13 @@ def _remove_dropout(net: nn.Module) -> None:
             module.drop_prob = 0.0
         elif isinstance(vars(module).get("drop_rate"), float):
             vars(module)["drop_rate"] = 0.0
+
+
+def _pad_like_tensorflow(net: nn.Module) -> None:
+    """With stride 2, SAME pads even sizes unevenly and odd ones evenly, so it must follow each input."""
+    for name, old in list(net.named_modules()):
+        if isinstance(old, nn.MaxPool2d):
+            net.set_submodule(name, MaxPool2dSame(old.kernel_size, old.stride))
+        elif isinstance(old, nn.Conv2d) and old.stride != (1, 1) and old.kernel_size != (1, 1):
+            sizes = (old.in_channels, old.out_channels, old.kernel_size[0], old.stride[0])
+            net.set_submodule(name, Conv2dSame(*sizes, groups=old.groups, bias=old.bias is not None))

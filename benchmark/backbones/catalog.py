@@ -105,7 +105,7 @@ BACKBONES: Mapping[str, BackboneInfo] = {
 def describe_backbone(name: str) -> BackboneInfo:
     """Resolve any accepted name, without weights or network. A canonical name resolves to itself."""
     name = re.sub(r"^hf[-_]hub:", "", name.strip())
-    if name.startswith("timm/") and not Path(name).exists():
+    if name.startswith("timm/") and not _exists(name):
         name = name.removeprefix("timm/")
     if known := _in_catalog(name):
         return known
@@ -127,8 +127,13 @@ def describe_backbone(name: str) -> BackboneInfo:
         raise
 
 
+def _absolute(path: str) -> Path:
+    """Unlike `Path.resolve`, this keeps a link's own name."""
+    return Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111
+
+
 def _exists(path: str) -> bool:
-    return os.path.exists(os.path.expanduser(path))  # noqa: PTH110, PTH111 (these never raise)
+    return os.path.exists(_absolute(path))  # noqa: PTH110 (Path.exists raises on over-long names)
 
 
 def _in_catalog(name: str) -> BackboneInfo | None:
@@ -146,8 +151,8 @@ def _describe_model(name: str) -> BackboneInfo:
 
 
 def _describe_path(name: str) -> BackboneInfo:
-    path = Path(os.path.abspath(os.path.expanduser(name)))  # noqa: PTH100, PTH111 (keeps a link's name)
-    if name.endswith(("/", "\\")) or path.is_dir():
+    path = _absolute(name)
+    if name.endswith(("/", "\\")) or (_exists(name) and path.is_dir()):
         # The slash keeps a folder called resnet50 out of that model's ranking.
         return BackboneInfo(
             f"{path.name}/", "A folder in transformers format", "unknown", "folder", str(path)
@@ -156,15 +161,16 @@ def _describe_path(name: str) -> BackboneInfo:
 
 
 def _describe_file(file: str, model: BackboneInfo | None = None, model_as_given: str = "") -> BackboneInfo:
-    path = Path(os.path.abspath(os.path.expanduser(file)))  # noqa: PTH100, PTH111 (keeps a link's name)
+    path = _absolute(file)
     model = model or next((info for info in BACKBONES.values() if info.file_name == path.name), None)
     if not file.strip() or (model and not model.timm_name):
         raise InputError(
-            f"Cannot read the backbone {model_as_given}={file}. Before '=' give a timm model or a short name, "
+            f"Cannot read the backbone {model_as_given}={file}. Before '=' give a timm model or short name, "
             "and after it a checkpoint, as in resnet50=weights.pth."
         )
     if model is None:
-        name = path.name if path.name.lower().endswith(CHECKPOINT_SUFFIXES) else f"./{path.name}"
+        reads_as_file = path.name.lower().endswith(CHECKPOINT_SUFFIXES) and "=" not in path.name
+        name = path.name if reads_as_file else f"./{path.name}"
         return BackboneInfo(name, "A local checkpoint", "unknown", "file", str(path))
     if model.origin == "seed" or model_as_given == model.timm_name.partition(".")[0] != model.name:
         # An architecture alone says nothing about how the file was trained.

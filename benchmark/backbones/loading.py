@@ -8,12 +8,18 @@ from torch import nn
 from clbench.backbones.blueprint import Adapter, State
 from clbench.errors import InputError
 
-# The classifiers' names in timm and torchvision, for files whose own name for it timm does not declare.
-_CLASSIFIER = re.compile(r"(head|head_dist|head\.fc|fc|classifier(\.\d+)?)\.(weight|bias)|AuxLogits\..*")
+# timm declares only a classifier's last layer, and only under its own name.
+CLASSIFIER_KEY = re.compile(r"(head|head_dist|fc|classifier|AuxLogits)\..*")
+_PATCH_KERNEL = "patch_embed.proj.weight"
 
 
 def load_strictly(net: nn.Module, state: State, adapt: Adapter | None, path: Path, architecture: str) -> None:
     """Only a classifier may be left over, and only BatchNorm's unused batch counter may be absent."""
+    # timm would resample the kernel to another patch size, and so hide a wrong architecture.
+    kernel, own_kernel = state.get(_PATCH_KERNEL), dict(net.named_parameters()).get(_PATCH_KERNEL)
+    if kernel is not None and own_kernel is not None and kernel.numel() != own_kernel.numel():
+        shapes = f"{_PATCH_KERNEL} is {tuple(kernel.shape)}, not {tuple(own_kernel.shape)}"
+        raise _misfit(path, architecture, [shapes])
     try:
         state = adapt(state, net) if adapt else state
     except (AssertionError, AttributeError, LookupError, RuntimeError, ValueError) as error:
@@ -26,7 +32,7 @@ def load_strictly(net: nn.Module, state: State, adapt: Adapter | None, path: Pat
         "unexpected": [
             key
             for key in state
-            if key not in wanted and not key.startswith(classifiers) and not _CLASSIFIER.fullmatch(key)
+            if key not in wanted and not key.startswith(classifiers) and not CLASSIFIER_KEY.fullmatch(key)
         ],
         "of another shape": [
             f"{key} is {tuple(state[key].shape)}, not {tuple(tensor.shape)}"

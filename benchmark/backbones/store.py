@@ -68,7 +68,7 @@ def hub_file(info: BackboneInfo, repo: str, names: Sequence[str], *, download: b
             reason = next((line for line in str(error).splitlines() if line.strip()), type(error).__name__)
             raise MissingError(
                 f"Could not download {name} from the Hub repository {repo}: {reason}\n"
-                "Check the name; for a gated or private repository, accept its terms and run `hf auth login`. "
+                "Check the name; for a gated or private one, accept its terms and run `hf auth login`. "
                 + _copy_advice(info, repo, names[0])
             ) from error
     return None
@@ -91,6 +91,7 @@ def _copy_advice(info: BackboneInfo, repo: str, name: str) -> str:
     else:
         by_hand = f"save the files of https://huggingface.co/{repo} in a folder and pass --backbone FOLDER"
     return (
-        f"On a machine with access, run `clbench data fetch --benchmark BENCHMARK --backbone {info.name}` and "
-        f"copy models--{repo.replace('/', '--')} from its Hub cache into {constants.HF_HUB_CACHE}; or {by_hand}."
+        f"On a machine with access, run `clbench data fetch --benchmark BENCHMARK --backbone {info.name}` "
+        f"and copy models--{repo.replace('/', '--')} from its Hub cache into {constants.HF_HUB_CACHE}; "
+        f"or {by_hand}."
     )

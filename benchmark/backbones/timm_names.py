@@ -3,16 +3,17 @@
 from collections.abc import Iterable
 
 import timm
-from timm.models import get_pretrained_cfg
+from timm.models import get_deprecated_models, get_pretrained_cfg
 
 from clbench.backbones.info import BackboneInfo, Pretraining
 from clbench.errors import unknown_name
 
-_SELF_SUPERVISED = {"dino", "dinov2", "dinov3", "mae", "fcmae", "mim", "ijepa", "moco", "mocov3", "byol"}
+_SELF_SUPERVISED = {"dino", "dinov2", "dinov3", "mae", "fcmae", "mim", "ijepa", "seer", "mocov3", "byol"}
 _LABELLED = {"in1k", "in12k", "in21k", "in22k"}
 
 
 def describe_timm(name: str, short_names: Iterable[str]) -> BackboneInfo:
+    name = get_deprecated_models().get(name) or name  # other toolkits' configs still use the old names
     architecture, _, tag = name.partition(".")
     if not timm.is_model(architecture):
         known = [*short_names, *(timm.list_pretrained() if tag else timm.list_models())]
@@ -31,7 +32,7 @@ def describe_timm(name: str, short_names: Iterable[str]) -> BackboneInfo:
 def pretraining_of(full_name: str) -> Pretraining:
     """Read a timm tag. The last stage counts: `mae_in1k_ft_in1k` was fine-tuned with labels."""
     words = set(full_name.replace(".", "_").split("_"))
-    if "ft" in words:
+    if "ft" in words and words & _LABELLED:
         return "supervised"
     if words & _SELF_SUPERVISED:
         return "self-supervised"

@@ -1,0 +1,73 @@
+import hashlib
+import socket
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+import torch
+from huggingface_hub import constants
+
+from clbench import download
+
+
+class FileHandler(BaseHTTPRequestHandler):
+    """Serves `server.files`, with the headers that the Hub's client looks for."""
+
+    def do_HEAD(self):
+        self.server.requests.append((self.command, self.path))
+        body = self.server.files.get(self.path)
+        self.send_response(404 if body is None else 200)
+        headers = {"X-Repo-Commit": "c" * 40, "Content-Length": len(body or b"")}
+        if body is None:
+            known_repo = any(path.startswith(self.path.rpartition("/")[0]) for path in self.server.files)
+            headers["X-Error-Code"] = "EntryNotFound" if known_repo else "RepoNotFound"
+        else:
+            headers["ETag"] = hashlib.sha256(body).hexdigest()
+        for name, value in (headers | self.server.extra_headers).items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        return body or b""
+
+    def do_GET(self):
+        self.wfile.write(self.do_HEAD())
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture(autouse=True)
+def _no_gradients_or_proxy(monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
+def server():
+    with ThreadingHTTPServer(("127.0.0.1", 0), FileHandler) as server:
+        server.files, server.requests, server.extra_headers = {}, [], {}
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def silent_url(monkeypatch):
+    """A server that accepts connections and never answers, as behind a firewall that drops traffic."""
+    monkeypatch.setattr(download, "ANSWER_SECONDS", 0.2)
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+
+
+@pytest.fixture
+def hub(server, tmp_path, monkeypatch):
+    """Empty caches, and `server` in place of the Hub."""
+    monkeypatch.setenv("CLBENCH_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    monkeypatch.setattr(constants, "ENDPOINT", server.url)
+    template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    return server

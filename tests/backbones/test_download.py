@@ -1,0 +1,45 @@
+import hashlib
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from clbench.download import download_file
+from clbench.errors import MissingError
+
+BODY = bytes(range(256)) * 5000
+
+
+def test_simultaneous_downloads_fetch_once(server, tmp_path):
+    server.files["/f"] = BODY
+    checksum = "md5:" + hashlib.md5(BODY).hexdigest()
+    with ThreadPoolExecutor(3) as pool:
+        jobs = [
+            pool.submit(download_file, f"{server.url}/f", tmp_path / "f", checksum=checksum) for _ in "abc"
+        ]
+    assert [job.result().read_bytes() for job in jobs] == [BODY] * 3
+    assert server.requests.count(("GET", "/f")) == 1
+
+
+@pytest.mark.parametrize(
+    ("path", "headers", "checksum", "message"),
+    [
+        ("/gone", {}, None, "404"),
+        ("/f", {}, "0" * 64, "sha256 checksum"),
+        ("/f", {"Content-Length": len(BODY) + 1}, None, "connection closed"),
+        ("/f", {"Content-Type": "text/html"}, None, "web page"),
+    ],
+)
+def test_a_failed_download_leaves_no_file(path, headers, checksum, message, server, tmp_path):
+    server.files["/f"], server.extra_headers = BODY, headers
+    with pytest.raises(MissingError, match=message) as failure:
+        download_file(server.url + path, tmp_path / "f", checksum=checksum)
+    assert str(tmp_path / "f") in str(failure.value)
+    assert [path for path in tmp_path.iterdir() if path.suffix != ".lock"] == []
+
+
+def test_a_silent_server_fails_quickly(silent_url, tmp_path):
+    started = time.monotonic()
+    with pytest.raises(MissingError, match="offline"):
+        download_file(f"{silent_url}/f", tmp_path / "f")
+    assert time.monotonic() - started < 3
