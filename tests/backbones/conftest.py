@@ -16,7 +16,12 @@ class FileHandler(BaseHTTPRequestHandler):
     def do_HEAD(self):
         self.server.requests.append((self.command, self.path))
         body = self.server.files.get(self.path)
-        self.send_response(404 if body is None else 200)
+        start = int(self.headers.get("Range", "bytes=0-")[6:-1]) if self.server.resumes else 0
+        if start:
+            body = body[start:]
+            self.send_response(206 if body else 416)
+        else:
+            self.send_response(404 if body is None else 200)
         headers = {"X-Repo-Commit": "c" * 40, "Content-Length": len(body or b"")}
         if body is None:
             known_repo = any(path.startswith(self.path.rpartition("/")[0]) for path in self.server.files)
@@ -46,6 +51,7 @@ def _no_gradients_or_proxy(monkeypatch):
 def server():
     with ThreadingHTTPServer(("127.0.0.1", 0), FileHandler) as server:
         server.files, server.requests, server.extra_headers = {}, [], {}
+        server.resumes = True
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server

@@ -35,7 +35,21 @@ def test_a_failed_download_leaves_no_file(path, headers, checksum, message, serv
     with pytest.raises(MissingError, match=message) as failure:
         download_file(server.url + path, tmp_path / "f", checksum=checksum)
     assert str(tmp_path / "f") in str(failure.value)
-    assert [path for path in tmp_path.iterdir() if path.suffix != ".lock"] == []
+    assert not (tmp_path / "f").exists()
+    server.files["/f"], server.extra_headers = b"another file", {}
+    assert download_file(f"{server.url}/f", tmp_path / "f").read_bytes() == b"another file"
+
+
+@pytest.mark.parametrize(("resumes", "received"), [(True, 1000), (True, len(BODY)), (False, 1000)])
+def test_a_broken_download_continues(resumes, received, server, tmp_path):
+    checksum = hashlib.sha256(BODY).hexdigest()
+    server.files["/f"], server.extra_headers = BODY[:received], {"Content-Length": len(BODY) + 1}
+    with pytest.raises(MissingError, match="connection closed"):
+        download_file(f"{server.url}/f", tmp_path / "f", checksum=checksum)
+    # Where the server can resume, fetching the start again would give zeros and fail the checksum.
+    server.files["/f"] = bytes(received) + BODY[received:] if resumes else BODY
+    server.resumes, server.extra_headers = resumes, {}
+    assert download_file(f"{server.url}/f", tmp_path / "f", checksum=checksum).read_bytes() == BODY
 
 
 def test_a_silent_server_fails_quickly(silent_url, tmp_path):
