@@ -45,7 +45,18 @@ def show_messages() -> None:
 
 
 @contextmanager
-def progress_bar(description: str, total: float, done: float = 0) -> Iterator[Callable[[float], None]]:
+def quiet() -> Iterator[None]:
+    """Hide progress and warnings."""
+    level = _log.level
+    _log.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        _log.setLevel(level)
+
+
+@contextmanager
+def progress_bar(description: str, total: float, done: int = 0) -> Iterator[Callable[[float], None]]:
     """Yield `advance(amount)`. Bars nest; without a terminal they become an occasional log line."""
     if not (console.is_terminal and _log.isEnabledFor(logging.INFO)):
         yield _progress_lines(description, total, done)

@@ -1,7 +1,7 @@
 """Labelled images in canonical order, whatever holds their pixels."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Protocol
@@ -40,6 +40,10 @@ class ImageSet:
 
     def read(self, positions: Sequence[int] | Indices) -> list[Pixels]:
         return self.store.read(self.rows[np.asarray(positions, dtype=np.int64)].tolist())
+
+    def batches(self, size: int) -> Iterator[list[Pixels]]:
+        for start in range(0, len(self), size):
+            yield self.read(range(start, min(start + size, len(self))))
 
     def select(self, which: Indices | NDArray[np.bool_]) -> "ImageSet":
         return replace(self, rows=self.rows[which], labels=self.labels[which], digests=self.digests[which])

@@ -1,0 +1,139 @@
+"""A benchmark: a named, versioned protocol, written as data."""
+
+import math
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from clbench.errors import unknown_name
+from clbench.files import fingerprint
+from clbench.protocol.settings import Recipe, ScratchRecipe, Settings, flatten, setting_fields, validated
+
+Share = Annotated[float, Field(gt=0, le=1)]
+MAX_SEED = 2**32 - 1
+Seed = Annotated[int, Field(ge=0, le=MAX_SEED)]
+
+
+class Pipeline(Settings):
+    """How an image becomes a network input. Crops are shares of a side, so they follow `image_size`."""
+
+    image_size: int | None = Field(default=None, ge=4, le=2048)
+    """None, like a `mean` or `std` of None, stands for the backbone's own value."""
+    mean: tuple[float, float, float] | None = None
+    std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] | None = None
+    augmentation: Literal["resized-crop", "resize-then-crop", "none"] = "resized-crop"
+    min_crop_area: Share = 0.08
+    train_crop: Share = 0.875
+    flip: bool = True
+    brightness: float = Field(default=0.0, ge=0, le=1)
+    test_crop: Share = 0.875
+
+    @property
+    def size(self) -> int:
+        assert self.image_size is not None, "call for_backbone first"
+        return self.image_size
+
+    @property
+    def stored_side(self) -> int:
+        """Decoded images are kept with a shorter side of at most this: 300 px for inputs of 224."""
+        return math.floor(self.size * max(300 / 224, 1 / self.train_crop, 1 / self.test_crop) + 0.5)
+
+    def for_backbone(self, image_size: int, mean: tuple[float, ...], std: tuple[float, ...]) -> Self:
+        own = {"image_size": image_size, "mean": tuple(mean), "std": tuple(std)}
+        return self.model_copy(update={key: own[key] for key in own if getattr(self, key) is None})
+
+
+class BackboneRecipe(Settings):
+    """Changes to the recipes for backbones that match. Later entries win."""
+
+    architecture: str = "*"
+    pretraining: Literal["supervised", "self-supervised", "random"] | None = None
+    recipe: dict[str, Any] = Field(default_factory=dict)
+    scratch: dict[str, Any] = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _one_reference_per_architecture(self) -> Self:
+        if self.scratch and self.pretraining:
+            raise ValueError("a scratch recipe may depend on the architecture only, not on `pretraining`")
+        return self
+
+    def matches(self, architecture: str, pretraining: str) -> bool:
+        return fnmatchcase(architecture, self.architecture) and self.pretraining in (None, pretraining)
+
+
+class Benchmark(Settings):
+    name: str = Field(pattern=r"^\w[\w.-]*$", max_length=100)
+    version: PositiveInt = 1
+    description: str = ""
+    dataset: str
+    scenario: Literal["class-incremental"] = "class-incremental"
+    tasks: PositiveInt
+    task_sizes: tuple[PositiveInt, ...] | None = None
+    class_order: Literal["seeded", "natural"] | tuple[NonNegativeInt, ...] = "seeded"
+    train_per_class: PositiveInt | None = None
+    test_per_class: PositiveInt | None = None
+    input: Pipeline = Pipeline()
+    seeds: tuple[Seed, ...] = Field(default=(1993, 1996, 1997), min_length=1)
+    backbone: str
+    recipe: dict[str, Any] = Field(default_factory=dict)
+    tried_on: tuple[str, ...] = ()
+    """The backbones that the recipe is known to suit."""
+    method_recipes: dict[str, dict[str, Any]] = Field(default_factory=dict)
+    backbone_recipes: tuple[BackboneRecipe, ...] = ()
+    reference: str = "scratch"
+    """The method whose accuracy is the denominator of relative scores."""
+    scratch: dict[str, Any] = Field(default_factory=dict)
+    scratch_tried: bool = False
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.task_sizes is not None and len(self.task_sizes) != self.tasks:
+            raise ValueError(f"task_sizes lists {len(self.task_sizes)} tasks, but tasks is {self.tasks}")
+        parts: list[Benchmark | BackboneRecipe] = [self, *self.backbone_recipes]
+        for part in parts:
+            # Dotted keys belong to add-ons, which are not loaded yet.
+            validated(Recipe, {k: v for k, v in flatten(part.recipe).items() if "." not in k}, "recipe key")
+            validated(ScratchRecipe, part.scratch, "scratch key")
+        return self
+
+    def recipe_for(self, method: str, architecture: str, pretraining: str) -> dict[str, Any]:
+        recipe = flatten(self.recipe)
+        for entry in self.backbone_recipes:
+            if entry.matches(architecture, pretraining):
+                recipe |= flatten(entry.recipe)
+        return recipe | flatten(self.method_recipes.get(method, {}))
+
+    def scratch_recipe_for(self, architecture: str) -> dict[str, Any]:
+        recipe = dict(self.scratch)
+        for entry in self.backbone_recipes:
+            if entry.matches(architecture, "random"):
+                recipe |= entry.scratch
+        return recipe | {"batchnorm": "updating", "fresh_norm": False}
+
+    def protocol(self) -> dict[str, Any]:
+        """What the benchmark fixes, and so what `--override` can change."""
+        fixed = {"tasks", "task_sizes", "class_order", "train_per_class", "test_per_class"}
+        return self.model_dump(mode="json", include=fixed) | self.input.model_dump(mode="json")
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes when an edit makes old and new results unlike, even if the version was not raised."""
+        return fingerprint([self.scenario, self.protocol()])
+
+    def overridden(self, overrides: Mapping[str, Any]) -> tuple["Benchmark", dict[str, Any]]:
+        """The changed benchmark, and those overrides that really changed something."""
+        before = self.protocol()
+        values = self.model_dump()
+        values |= {f"input.{key}": value for key, value in values.pop("input").items()}
+        for key, value in overrides.items():
+            if key not in before:
+                hint = "Training settings go to --set." if key in setting_fields(Recipe) else ""
+                raise unknown_name("--override key", key, before, hint)
+            values[f"input.{key}" if key in Pipeline.model_fields else key] = value
+        if "task_sizes" in overrides and "tasks" not in overrides:
+            sizes = overrides["task_sizes"]
+            values["tasks"] = len(sizes.split(",") if isinstance(sizes, str) else sizes)
+        changed = validated(Benchmark, values, "override")
+        return changed, {key: value for key, value in changed.protocol().items() if value != before[key]}

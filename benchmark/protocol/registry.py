@@ -1,0 +1,183 @@
+"""Benchmarks and suites by name: built in, from a TOML file, or from a package's entry point."""
+
+import logging
+import re
+import tomllib
+from collections.abc import Mapping
+from functools import cache
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from clbench.data.catalog import DATASETS
+from clbench.errors import InputError, unknown_name
+from clbench.protocol.benchmark import Benchmark
+from clbench.protocol.settings import Settings, describe_invalid, setting_fields
+
+ENTRY_POINT_GROUP = "clbench.benchmarks"
+_BUILT_IN = Path(__file__).parent / "builtin"
+_OWN_DATA = "own-data"
+_NOT_INHERITED = ("name", "version", "description")
+
+log = logging.getLogger(__name__)
+
+
+class Suite(Settings):
+    name: str
+    description: str
+    benchmarks: tuple[str, ...]
+
+
+@cache
+def suites() -> dict[str, Suite]:
+    return {name: Suite(name=name, **values) for name, values in _read(_BUILT_IN / "suites.toml").items()}
+
+
+@cache
+def _built_in_tables() -> dict[str, dict[str, Any]]:
+    files = sorted(set(_BUILT_IN.glob("*.toml")) - {_BUILT_IN / "suites.toml"})
+    return {name: {"name": name, **table} for file in files for name, table in _read(file).items()}
+
+
+@cache
+def _built_in() -> dict[str, Benchmark]:
+    # A table without a data set is a template for others to extend.
+    tables = {name: _inherit(table) for name, table in _built_in_tables().items()}
+    return {name: _validate(table, name) for name, table in tables.items() if "dataset" in table}
+
+
+def benchmarks() -> dict[str, Benchmark]:
+    """All registered benchmarks. A package's broken one is left out, with a warning."""
+    found = dict(_built_in())
+    for entry in entry_points(group=ENTRY_POINT_GROUP):
+        try:
+            found.setdefault(entry.name, _from_package(entry.name))
+        except InputError as error:
+            log.warning("%s", error)
+    return found
+
+
+def find_suite(name: str) -> list[Benchmark]:
+    if name not in suites():
+        hint = "That is a benchmark: pass it to --benchmark." if name in _built_in() else ""
+        raise unknown_name("suite", name, suites(), hint)
+    return [find_benchmark(member) for member in suites()[name].benchmarks]
+
+
+def find_benchmark(name: str | Path | Benchmark) -> Benchmark:
+    if isinstance(name, Benchmark):
+        return name
+    if isinstance(name, Path) or name.lower().endswith(".toml"):
+        return _from_file(Path(name).expanduser())
+    if name in _built_in():
+        return _built_in()[name]
+    registered = entry_points(group=ENTRY_POINT_GROUP).names
+    if name in registered:
+        return _from_package(name)
+    hint = "That is a suite: pass it to --suite." if name in suites() else "See `clbench list benchmarks`."
+    raise unknown_name("benchmark", name, [*_built_in(), *registered], hint)
+
+
+def own_data_benchmark(path: Path, tasks: int) -> Benchmark:
+    """The benchmark behind `--data PATH --tasks N`."""
+    path = path.expanduser().absolute()
+    stem = re.sub(r"\W+", "-", path.resolve().stem).strip("-")[:60] or "data"
+    values = {"name": f"own-{stem}-cil-{tasks}", "dataset": str(path), "tasks": tasks, "extends": _OWN_DATA}
+    return _validate(_inherit(values), f"--data {path} --tasks {tasks}")
+
+
+def _from_file(path: Path) -> Benchmark:
+    return _declared({"name": re.sub(r"[^\w.-]+", "-", path.stem), **_read(path)}, path.parent, str(path))
+
+
+def _from_package(name: str) -> Benchmark:
+    entry = entry_points(group=ENTRY_POINT_GROUP)[name]
+    origin = f"The benchmark {name!r} ({entry.value})"
+    try:
+        value = entry.load()
+    except Exception as error:
+        raise InputError(f"{origin} cannot be loaded: {error!r}. Mend or uninstall its package.") from None
+    folder = Path.cwd()
+    if isinstance(value, str | Path):
+        folder, value = Path(value).parent, _read(Path(value))
+    elif isinstance(value, Benchmark):
+        value = value.model_dump(exclude_unset=True)
+    if not isinstance(value, Mapping):
+        raise InputError(f"{origin} must be a dict, a Benchmark or the path of a TOML file.")
+    return _declared({**value, "name": name}, folder, origin)
+
+
+def _declared(values: dict[str, Any], folder: Path, origin: str) -> Benchmark:
+    if str(values["name"]) in _built_in():
+        raise InputError(
+            f"{origin}: the name {values['name']!r} is a built-in benchmark's. Set another `name`."
+        )
+    dataset = values.get("dataset")
+    if isinstance(dataset, str) and dataset not in DATASETS:
+        path = (folder / Path(dataset).expanduser()).absolute()
+        if not path.exists():
+            raise unknown_name(
+                "data set", dataset, DATASETS, f"Nor does {path} exist. Mend `dataset` in {origin}."
+            )
+        values["dataset"] = str(path)
+    if isinstance(values.get("task_sizes"), list | tuple):
+        values.setdefault("tasks", len(values["task_sizes"]))
+    return _validate(_inherit({"extends": _OWN_DATA, **values}), origin)
+
+
+def _inherit(table: Mapping[str, Any]) -> dict[str, Any]:
+    own = dict(table)
+    parent = own.pop("extends", None)
+    if parent is None:
+        return own
+    if str(parent) not in _built_in_tables():
+        raise unknown_name("benchmark to extend", str(parent), _built_in_tables())
+    inherited = _inherit(_built_in_tables()[parent])
+    for key in _NOT_INHERITED:
+        inherited.pop(key, None)
+    # What a table sets itself must win over what its parent sets for particular backbones.
+    inherited["backbone_recipes"] = [
+        entry | {part: _without(entry.get(part, {}), own.get(part)) for part in ("recipe", "scratch")}
+        for entry in inherited.get("backbone_recipes", [])
+    ]
+    return _merge(inherited, own)
+
+
+def _without(values: dict[str, Any], taken: object) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if not (isinstance(taken, dict) and key in taken)}
+
+
+def _merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for key, value in changes.items():
+        both_tables = isinstance(value, dict) and isinstance(base.get(key), dict)
+        merged[key] = _merge(base[key], value) if both_tables else value
+    return merged
+
+
+def _validate(values: dict[str, Any], origin: str) -> Benchmark:
+    try:
+        return Benchmark.model_validate(values)
+    except ValidationError as error:
+        raise InputError(f"{origin}: {describe_invalid(error, 'key', setting_fields(Benchmark))}") from None
+    except InputError as error:
+        raise InputError(f"{origin}: {error}") from None
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        raw = path.read_bytes()
+        # Windows editors save with a byte-order mark, or as UTF-16.
+        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        return tomllib.loads("\n".join(re.split(r"\r\n?|\n", text)))
+    except OSError as error:
+        raise InputError(
+            f"Cannot read the benchmark file {path}: {error.strerror}. Check the path."
+        ) from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        advice = "Text needs straight quotes, and Windows paths single ones, as in 'C:\\photos'."
+        raise InputError(f"{path} is not valid TOML: {error}. {advice}") from None

@@ -1,0 +1,94 @@
+"""The trials of a grid or random search."""
+
+import itertools
+import math
+import random
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from clbench.errors import InputError
+
+Strategy = Literal["grid", "random"]
+
+
+@dataclass(frozen=True)
+class Interval:
+    """Numbers from `low` to `high`: uniform, or uniform in their logarithm."""
+
+    low: float
+    high: float
+    log: bool = False
+
+    def draw(self, generator: random.Random) -> float:
+        if self.log:
+            return math.exp(generator.uniform(math.log(self.low), math.log(self.high)))
+        return generator.uniform(self.low, self.high)
+
+
+Choices = str | Sequence[Any] | Interval
+
+
+def parse_choices(key: str, choices: Choices) -> list[Any] | Interval:
+    """Text is `A,B,C`, `LOW:HIGH` or `LOW:HIGH:log`."""
+    advice = f"Write {key}=A,B,C for values, or {key}=LOW:HIGH or {key}=LOW:HIGH:log for an interval."
+    parsed: Sequence[Any] | Interval = choices
+    if isinstance(choices, str) and ":" in choices:
+        low, high, *scale = (part.strip() for part in choices.split(":"))
+        try:
+            parsed = Interval(float(low), float(high), {(): False, ("log",): True}[tuple(scale)])
+        except (ValueError, KeyError):
+            raise InputError(f"Cannot read the search {key}={choices}. {advice}") from None
+    elif isinstance(choices, str):
+        parsed = [value.strip() for value in choices.split(",") if value.strip()]
+    if isinstance(parsed, Interval):
+        if not (0 if parsed.log else -math.inf) < parsed.low < parsed.high < math.inf:
+            raise InputError(f"The interval for {key} needs LOW below HIGH, and on a log scale LOW above 0.")
+        return parsed
+    if not parsed:
+        raise InputError(f"The search for {key} has no values. {advice}")
+    return list(dict.fromkeys(parsed))
+
+
+def trial_settings(
+    search: Mapping[str, Choices],
+    strategy: Strategy,
+    budget: int,
+    seed: int,
+    whole: frozenset[str] = frozenset(),
+) -> list[dict[str, Any]]:
+    """At most `budget` different trials. Draws for the keys in `whole` are rounded to integers."""
+    if not search:
+        raise InputError("Say what to search, as in --search head_lr=0.003,0.01,0.03.")
+    if budget < 1:
+        raise InputError(f"--trials must be 1 or more, not {budget}.")
+    if strategy not in ("grid", "random"):
+        raise InputError(f"--strategy is grid or random, not {strategy!r}.")
+    space = {key: parse_choices(key, choices) for key, choices in search.items()}
+    lists = [values for values in space.values() if isinstance(values, list)]
+    size = math.prod(map(len, lists)) if len(lists) == len(space) else math.inf
+    if size <= budget:
+        return [dict(zip(space, values, strict=True)) for values in itertools.product(*lists)]
+    if strategy == "grid" and size == math.inf:
+        raise InputError("A grid cannot hold an interval. List the values, or add --strategy random.")
+    if strategy == "grid":
+        raise InputError(
+            f"The grid has {size} points, but the budget is {budget}. Raise --trials, or add --strategy "
+            "random."
+        )
+
+    generator = random.Random(seed)
+
+    def draw(key: str, values: list[Any] | Interval) -> Any:
+        if isinstance(values, list):
+            return generator.choice(values)
+        value = values.draw(generator)
+        return round(value) if key in whole else min(max(float(f"{value:.3g}"), values.low), values.high)
+
+    trials: list[dict[str, Any]] = []
+    # A narrow interval may hold fewer different values than the budget.
+    for _ in range(100 * budget):
+        trial = {key: draw(key, values) for key, values in space.items()}
+        if trial not in trials and len(trials) < budget:
+            trials.append(trial)
+    return trials

@@ -1,0 +1,143 @@
+"""Typed settings, and the rule that resolves them: --set, then the method's defaults, then the recipe."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic.fields import FieldInfo
+
+from clbench.errors import InputError, unknown_name
+
+_FROM_RECIPE = "from_recipe"
+
+
+class Settings(BaseModel):
+    """Base of every method's `Config`: typed, frozen, and closed to unknown keys."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, validate_default=True)
+
+
+SettingsT = TypeVar("SettingsT", bound=Settings)
+
+
+def from_recipe(fallback: Any, **constraints: Any) -> Any:
+    """A default that yields to the benchmark's recipe. A plain default wins over the recipe."""
+    return Field(fallback, json_schema_extra={_FROM_RECIPE: True}, **constraints)
+
+
+class Training(Settings):
+    """What `fit` reads, and how the backbone is prepared for it."""
+
+    epochs: int = from_recipe(20, ge=1)
+    batch_size: int = from_recipe(128, ge=1)
+    optimizer: Literal["sgd", "adam", "adamw"] = from_recipe("sgd")
+    momentum: float = from_recipe(0.9, ge=0, lt=1)
+    weight_decay: float = from_recipe(5e-4, ge=0)
+    decay_norms_and_biases: bool = from_recipe(True)
+    schedule: Literal["constant", "step", "cosine"] = from_recipe("constant")
+    step_at: float = from_recipe(0.8, gt=0, le=1)
+    warmup: float = from_recipe(0.0, ge=0, lt=1)
+    clip_norm: float = from_recipe(0.0, ge=0)
+    batchnorm: Literal["frozen", "updating"] = from_recipe("frozen")
+    fresh_norm: bool = from_recipe(False)
+
+
+class Recipe(Training):
+    """Training with one rate for the backbone and another for the head."""
+
+    backbone_lr: float = from_recipe(1e-4, ge=0)
+    head_lr: float = from_recipe(1e-2, ge=0)
+
+
+class ScratchRecipe(Training):
+    """Training from random weights."""
+
+    lr: float = from_recipe(0.05, gt=0)
+    label_smoothing: float = from_recipe(0.0, ge=0, lt=1)
+
+
+def setting_fields(config: type[BaseModel]) -> dict[str, FieldInfo]:
+    """Every key that `--set` accepts. Nested settings are dotted, as in `align.tau`."""
+    fields: dict[str, FieldInfo] = {}
+    for name, field in config.model_fields.items():
+        if isinstance(field.annotation, type) and issubclass(field.annotation, Settings):
+            fields |= {f"{name}.{key}": inner for key, inner in setting_fields(field.annotation).items()}
+        else:
+            fields[name] = field
+    return fields
+
+
+def flatten(values: Mapping[str, Any]) -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        if isinstance(value, Mapping) and value:
+            flat |= {f"{key}.{inner}": item for inner, item in flatten(value).items()}
+        else:
+            flat[key] = value
+    return flat
+
+
+def as_plain(config: Settings) -> dict[str, Any]:
+    return flatten(config.model_dump(mode="json"))
+
+
+def resolve(config: type[SettingsT], recipe: Mapping[str, Any], given: Mapping[str, Any]) -> SettingsT:
+    """Build a config from those keys of the recipe and of `--set` that it has."""
+    fields = setting_fields(config)
+    values = {key: value for key, value in recipe.items() if key in fields and _yields(fields[key])}
+    values |= {key: value for key, value in given.items() if key in fields}
+    return validated(config, values, "setting")
+
+
+def validated(model: type[SettingsT], values: Mapping[str, Any], kind: str) -> SettingsT:
+    """Validate dotted keys whose values may still be text from the command line."""
+    fields = setting_fields(model)
+    nested: dict[str, Any] = {}
+    for key, value in values.items():
+        *parents, leaf = key.split(".")
+        level = nested
+        for parent in parents:
+            level = level.setdefault(parent, {})
+        level[leaf] = _from_text(value, fields[key]) if key in fields else value
+    try:
+        return model.model_validate(nested)
+    except ValidationError as error:
+        raise InputError(describe_invalid(error, kind, fields)) from None
+
+
+def describe_invalid(error: ValidationError, kind: str, known: Iterable[str]) -> str:
+    lines: dict[str, str] = {}
+    known = list(known)
+    for item in error.errors():
+        key = ".".join(map(str, item["loc"]))
+        # A union reports once for each of its members; the first report is enough.
+        key = next((name for name in known if f"{key}.".startswith(f"{name}.")), key)
+        reason = item["msg"].removeprefix("Value error, ")
+        if item["type"] == "extra_forbidden":
+            lines.setdefault(key, str(unknown_name(kind, str(item["loc"][-1]), _leaves(known))))
+        elif item["type"] == "missing":
+            lines.setdefault(key, f"The {kind} {key!r} needs a value.")
+        else:
+            lines.setdefault(key, f"Bad {kind} {key}={item['input']!r}: {reason}." if key else f"{reason}.")
+    return "\n".join(lines.values())
+
+
+def _leaves(keys: Iterable[str]) -> list[str]:
+    return [part for key in keys for part in key.split(".")]
+
+
+def _yields(field: FieldInfo) -> bool:
+    return isinstance(field.json_schema_extra, dict) and _FROM_RECIPE in field.json_schema_extra
+
+
+def _from_text(value: Any, field: FieldInfo) -> Any:
+    """pydantic reads numbers and booleans from text itself, but not lists or None."""
+    if not isinstance(value, str):
+        return value
+    annotation = str(field.annotation)
+    if value.lower() in ("none", "null") and ("None" in annotation or "Optional" in annotation):
+        return None
+    if "tuple[" in annotation or "list[" in annotation:
+        items = [item.strip() for item in value.strip("[]() ").split(",") if item.strip()]
+        return value if "Literal" in annotation and len(items) == 1 else items
+    return value
