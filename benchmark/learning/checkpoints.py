@@ -1,0 +1,104 @@
+"""The working files from which a run resumes."""
+
+import logging
+import shutil
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+
+from clbench.errors import InputError
+from clbench.learning.state import load_tree, save_tree
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class SnapshotPolicy:
+    """`fit` saves its position after this many seconds or steps, whichever comes first."""
+
+    seconds: float = 60
+    steps: int | None = None
+    keep: bool = False
+    """Whether the state after every task outlives the run."""
+
+    def __post_init__(self) -> None:
+        if not self.seconds > 0 or (self.steps is not None and self.steps < 1):
+            raise InputError("--snapshot-seconds and --snapshot-steps must be above 0.")
+
+
+class Checkpoints:
+    """One file for the state after each task, and one for each call of `fit` in the task under way."""
+
+    def __init__(self, folder: Path, policy: SnapshotPolicy) -> None:
+        self.folder = folder
+        self.policy = policy
+        self._last_save = time.monotonic()
+        folder.mkdir(parents=True, exist_ok=True)
+        for leftover in folder.glob(".*"):
+            leftover.unlink()
+        self._step_file = folder / "steps-taken"
+        self._step_file.touch()
+        self.steps_taken = int.from_bytes(self._step_file.read_bytes(), "big")
+        """Steps of all attempts, the lost ones included."""
+
+    def count_step(self) -> None:
+        self.steps_taken += 1
+        with self._step_file.open("r+b") as file:
+            file.write(self.steps_taken.to_bytes(8, "big"))
+
+    def snapshot_due(self, step: int) -> bool:
+        by_steps = self.policy.steps is not None and step % self.policy.steps == 0
+        return by_steps or time.monotonic() - self._last_save >= self.policy.seconds
+
+    def save_fit(self, task: int, call: int, content: dict[str, Any]) -> None:
+        self._save(self._fit_path(task, call), content)
+
+    def load_fit(self, task: int, call: int) -> dict[str, Any] | None:
+        return _load(self._fit_path(task, call))
+
+    def save_task(self, task: int, content: dict[str, Any]) -> None:
+        self._save(task_checkpoint(self.folder, task), content)
+        for path in self.folder.glob(f"task-{task}-fit-*"):
+            path.unlink()
+        # The one before stays, in case the newest turns out damaged.
+        if not self.policy.keep:
+            task_checkpoint(self.folder, task - 2).unlink(missing_ok=True)
+
+    def load_latest_task(self, tasks: int) -> dict[str, Any] | None:
+        for task in reversed(range(tasks)):
+            content = _load(task_checkpoint(self.folder, task))
+            if content is not None:
+                return content
+        return None
+
+    def discard_states(self) -> None:
+        for path in self.folder.glob("*.safetensors"):
+            path.unlink()
+
+    def finish(self) -> None:
+        if not self.policy.keep:
+            shutil.rmtree(self.folder)
+
+    def _fit_path(self, task: int, call: int) -> Path:
+        return self.folder / f"task-{task}-fit-{call}.safetensors"
+
+    def _save(self, path: Path, content: dict[str, Any]) -> None:
+        save_tree(path, content)
+        self._last_save = time.monotonic()
+
+
+def task_checkpoint(folder: Path, task: int) -> Path:
+    return folder / f"after-task-{task}.safetensors"
+
+
+def _load(path: Path) -> dict[str, Any] | None:
+    if not path.exists():
+        return None
+    try:
+        return load_tree(path)
+    except (SafetensorError, KeyError, ValueError) as error:
+        log.warning("The checkpoint %s is damaged (%s), so its work is done again.", path, error)
+        return None

@@ -1,0 +1,89 @@
+"""Replay memory: the one place where old images may survive, and where they are counted."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from clbench.data.images import Pixels
+from clbench.errors import RunError
+from clbench.learning.task import Batch, Selection, Task, as_positions, make_batch
+
+
+class MemoryLimitError(RunError):
+    """A method keeps more images than it may."""
+
+
+class Memory(nn.Module):
+    """At most `capacity` un-augmented images, with their labels and any tensors stored beside them."""
+
+    def __init__(self, capacity: int) -> None:
+        super().__init__()
+        self.capacity = capacity
+        self._slots: list[dict[str, Any]] = []
+        self._offered = 0
+
+    def __len__(self) -> int:
+        return len(self._slots)
+
+    @property
+    def labels(self) -> Tensor:
+        return torch.tensor([slot["label"] for slot in self._slots], dtype=torch.int64)
+
+    def add(self, task: Task, which: Selection) -> None:
+        """Append these images of the task, in the order given."""
+        positions = as_positions(which)
+        if len(self) + len(positions) > self.capacity:
+            raise MemoryLimitError(
+                f"Adding {len(positions)} images would overfill a Memory that holds {len(self)} of "
+                f"{self.capacity}. Make room with memory.keep(...) first, or use memory.offer(batch)."
+            )
+        for pixels, label in zip(task._read(positions), task._labels[positions].tolist(), strict=True):
+            self._slots.append(_slot(pixels, label, {}))
+
+    def keep(self, which: Selection) -> None:
+        """Drop all images but these."""
+        self._slots = [self._slots[position] for position in as_positions(which).tolist()]
+
+    def offer(self, batch: Batch, **extras: Tensor) -> None:
+        """Reservoir sampling: every image ever offered is equally likely to be held.
+
+        Each of `extras` has one row per image, and comes back in a draw's `extras`.
+        """
+        batch._lesson.require_open()
+        for row, draw in enumerate(batch.random("reservoir").random(len(batch)).tolist()):
+            self._offered += 1
+            place = len(self) if len(self) < self.capacity else int(draw * self._offered)
+            if place < self.capacity:
+                stored = {name: values[row].detach().clone() for name, values in extras.items()}
+                self._slots[place : place + 1] = [_slot(batch._pixels[row], int(batch._labels[row]), stored)]
+
+    def sample(self, batch: Batch, size: int, purpose: str = "replay") -> Batch:
+        """Up to `size` different images, augmented afresh. Give independent draws different purposes."""
+        if not self._slots:
+            raise RunError("Cannot sample from an empty Memory. Check `if len(memory):` first.")
+        chosen = batch.random(purpose).choice(len(self), min(size, len(self)), replace=False)
+        slots = [self._slots[position] for position in chosen.tolist()]
+        pixels, labels = (
+            [slot["pixels"].numpy() for slot in slots],
+            np.array([slot["label"] for slot in slots]),
+        )
+        drawn = make_batch(batch._lesson, pixels, labels, (*batch._position, purpose), augment=True)
+        device = drawn.images.device
+        extras = {name: [slot["extras"][name].to(device) for slot in slots] for name in slots[0]["extras"]}
+        return replace(drawn, extras=extras)
+
+    def get_extra_state(self) -> dict[str, Any]:
+        return {"slots": list(self._slots), "offered": self._offered}
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        self._slots, self._offered = list(state["slots"]), state["offered"]
+
+    def _arrays(self) -> list[Pixels]:
+        return [slot["pixels"].numpy() for slot in self._slots]
+
+
+def _slot(pixels: Pixels, label: int, extras: dict[str, Tensor]) -> dict[str, Any]:
+    return {"pixels": torch.from_numpy(np.array(pixels)), "label": label, "extras": extras}

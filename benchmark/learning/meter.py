@@ -1,0 +1,115 @@
+"""Counts what a run costs: time, steps, images and arithmetic."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import flop_registry, sdpa_backward_flop_count, sdpa_flop_count
+
+_aten = torch.ops.aten
+# torch's own table lacks the CPU's fused attention.
+_FORMULAS = {
+    _aten._scaled_dot_product_flash_attention_for_cpu: (
+        lambda *args, **_: sdpa_flop_count(*(tensor.shape for tensor in args[:3]))
+    ),
+    _aten._scaled_dot_product_flash_attention_for_cpu_backward: (
+        lambda *args, **_: sdpa_backward_flop_count(*(tensor.shape for tensor in args[:4]))
+    ),
+    **flop_registry,
+}
+
+
+@dataclass
+class Counts:
+    steps: int = 0
+    train_images: int = 0
+    inference_images: int = 0
+    flops: float = 0
+    eval_flops: float = 0
+    state_bytes: int = 0
+    memory_images: int = 0
+    peak_memory_bytes: int = 0
+
+
+@dataclass
+class FlopRate:
+    """The arithmetic per image of one loop, as last measured."""
+
+    per_image: float | None = None
+
+
+class Meter:
+    """Watching every operation is slow, so loops measure a few batches and charge the rest at that rate."""
+
+    def __init__(self) -> None:
+        self.counts = Counts()
+        self._started = time.monotonic()
+        self._watcher = _FlopWatcher(self)
+        self._watching = False
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._started
+
+    @contextmanager
+    def watching(self, wanted: bool = True) -> Iterator[None]:
+        before = self._watching
+        self._switch(wanted)
+        try:
+            yield
+        finally:
+            self._switch(before)
+
+    @contextmanager
+    def charged(self, images: int, rate: FlopRate, *, measure: bool = False) -> Iterator[None]:
+        if measure or rate.per_image is None:
+            before = self.counts.flops
+            with self.watching():
+                yield
+            rate.per_image = (self.counts.flops - before) / images
+        else:
+            self.counts.flops += rate.per_image * images
+            with self.watching(False):
+                yield
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Book the arithmetic within as evaluation, not learning."""
+        learning, self.counts.flops = self.counts.flops, 0
+        try:
+            yield
+        finally:
+            self.counts.eval_flops += self.counts.flops
+            self.counts.flops = learning
+
+    def state(self) -> dict[str, Any]:
+        return {"counts": asdict(self.counts), "seconds": self.seconds}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.counts = Counts(**state["counts"])
+        self._started = time.monotonic() - state["seconds"]
+
+    def _switch(self, watching: bool) -> None:
+        if watching and not self._watching:
+            self._watcher.__enter__()
+        elif self._watching and not watching:
+            self._watcher.__exit__(None, None, None)
+        self._watching = watching
+
+
+class _FlopWatcher(TorchDispatchMode):
+    def __init__(self, meter: Meter) -> None:
+        super().__init__()
+        self._meter = meter
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        output = func(*args, **kwargs)
+        formula = _FORMULAS.get(func.overloadpacket)
+        if formula is not None:
+            self._meter.counts.flops += formula(*args, **kwargs, out_val=output)
+        return output

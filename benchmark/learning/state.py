@@ -1,0 +1,145 @@
+"""A method's state as tensors and plain data: captured, measured, stored and restored without pickles."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from clbench.errors import RunError
+from clbench.files import atomic_path
+
+FORMAT_VERSION = 1
+_SEQUENCES = {"list": list, "tuple": tuple}
+
+
+class StateError(RunError):
+    """A method's state does not fit a newly built method."""
+
+
+def capture(module: nn.Module) -> dict[str, Any]:
+    trainable = {name: p.requires_grad for name, p in module.named_parameters(remove_duplicate=False)}
+    return {"values": dict(module.state_dict(keep_vars=True)), "trainable": trainable}
+
+
+def restore(module: nn.Module, state: Mapping[str, Any], device: torch.device) -> None:
+    """Load in place, so that an optimiser or a closure keeps pointing at the right tensors."""
+    for name, saved in state["values"].items():
+        if isinstance(saved, Tensor) and not name.endswith("_extra_state"):
+            _make_room(module, name, saved, state["trainable"].get(name), device)
+    outcome = module.load_state_dict(state["values"], strict=False)
+    if outcome.missing_keys or outcome.unexpected_keys:
+        raise _structure_changed([*outcome.missing_keys, *outcome.unexpected_keys][0])
+
+
+def _make_room(
+    root: nn.Module, name: str, saved: Tensor, trainable: bool | None, device: torch.device
+) -> None:
+    path, _, leaf = name.rpartition(".")
+    try:
+        owner = root.get_submodule(path)
+    except AttributeError:
+        raise _structure_changed(name) from None
+    current = getattr(owner, leaf, None)
+    if not isinstance(current, Tensor) or (current.shape, current.dtype) != (saved.shape, saved.dtype):
+        room = torch.empty_like(saved, device=current.device if isinstance(current, Tensor) else device)
+        if trainable is None:
+            if hasattr(owner, leaf):
+                delattr(owner, leaf)
+            owner.register_buffer(leaf, room)
+        elif isinstance(current, nn.Parameter):
+            current.data = room
+        elif isinstance(owner, nn.ParameterList):
+            owner.append(nn.Parameter(room))
+        else:
+            setattr(owner, leaf, nn.Parameter(room))
+    if trainable is not None:
+        getattr(owner, leaf).requires_grad_(trainable)
+
+
+def _structure_changed(name: str) -> StateError:
+    return StateError(
+        f"The saved state and a newly built method differ at {name!r}. Create every module in __init__; "
+        "in learn, grow its tensors instead, or keep the module in a local variable."
+    )
+
+
+def tensors_in(tree: Any) -> Iterator[Tensor]:
+    if isinstance(tree, Tensor):
+        yield tree
+    elif isinstance(tree, Mapping | list | tuple):
+        for item in tree.values() if isinstance(tree, Mapping) else tree:
+            yield from tensors_in(item)
+
+
+def state_bytes(module: nn.Module) -> int:
+    """Tensors count once however many names they have; plain data counts as its JSON text."""
+    values = list(module.state_dict(keep_vars=True).values())
+    plain = [_skeleton(value, {}) for value in values if not isinstance(value, Tensor)]
+    tensors = {id(tensor): tensor for tensor in tensors_in(values)}
+    return sum(tensor.nbytes for tensor in tensors.values()) + sum(len(json.dumps(item)) for item in plain)
+
+
+def digest(tree: Any) -> str:
+    tensors: dict[int, tuple[str, Tensor]] = {}
+    hasher = hashlib.sha256(json.dumps(_skeleton(tree, tensors)).encode())
+    for _, tensor in tensors.values():
+        hasher.update(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
+        if tensor.numel():
+            hasher.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return hasher.hexdigest()
+
+
+def save_tree(path: Path, tree: Any) -> None:
+    tensors: dict[int, tuple[str, Tensor]] = {}
+    metadata = {"format_version": str(FORMAT_VERSION), "tree": json.dumps(_skeleton(tree, tensors))}
+    # Copies, because safetensors refuses tensors that share memory.
+    copies = {
+        key: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format).contiguous()
+        for key, tensor in tensors.values()
+    }
+    with atomic_path(path) as temporary:
+        save_file(copies, temporary, metadata)
+
+
+def load_tree(path: Path) -> Any:
+    with safe_open(path, framework="pt") as file:
+        metadata = file.metadata() or {}
+        if int(metadata["format_version"]) > FORMAT_VERSION:
+            raise RunError(f"{path} was written by a newer clbench. Upgrade clbench to continue this run.")
+        return _fill(json.loads(metadata["tree"]), file)
+
+
+def _skeleton(tree: Any, tensors: dict[int, tuple[str, Tensor]]) -> Any:
+    if isinstance(tree, Tensor):
+        return {"tensor": tensors.setdefault(id(tree), (str(len(tensors)), tree))[0]}
+    if isinstance(tree, Mapping):
+        return {"dict": [[_skeleton(key, tensors), _skeleton(item, tensors)] for key, item in tree.items()]}
+    if isinstance(tree, list | tuple):
+        return {"list" if isinstance(tree, list) else "tuple": [_skeleton(item, tensors) for item in tree]}
+    if isinstance(tree, np.generic):
+        return tree.item()
+    if tree is None or isinstance(tree, bool | int | float | str):
+        return tree
+    raise RunError(
+        f"The method's state holds a {type(tree).__name__}. Checkpoints take only tensors, numbers, text, "
+        "lists and dicts: convert it in get_extra_state."
+    )
+
+
+def _fill(skeleton: Any, file: Any) -> Any:
+    if not isinstance(skeleton, dict):
+        return skeleton
+    ((kind, content),) = skeleton.items()
+    if kind == "tensor":
+        # A copy, so that the file can be replaced or deleted while the tensor lives.
+        return file.get_tensor(content).clone()
+    if kind == "dict":
+        return {_fill(key, file): _fill(item, file) for key, item in content}
+    return _SEQUENCES[kind](_fill(item, file) for item in content)

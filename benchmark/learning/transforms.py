@@ -1,0 +1,133 @@
+"""Batched crops, resizing and normalisation on the device.
+
+Resampling is linear, so an image's crop, bicubic resize and flip are two matrices. One batched product
+then serves images of different sizes and crops.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from clbench.data.images import Pixels
+from clbench.protocol.benchmark import Pipeline
+
+CROP_ATTEMPTS = 10
+ASPECT_RATIOS = (3 / 4, 4 / 3)
+DRAWS_PER_IMAGE = 4 + 2 * CROP_ATTEMPTS
+
+
+class Span(NamedTuple):
+    """Along one axis: cut `length` pixels at `start`, resize them to `resized`, and crop at `offset`."""
+
+    start: int
+    length: int
+    resized: int
+    offset: int = 0
+    flip: bool = False
+
+
+class Transform:
+    def __init__(self, pipeline: Pipeline, device: torch.device) -> None:
+        self.pipeline = pipeline
+        self.device = device
+        self._mean = torch.tensor(pipeline.mean, device=device).view(3, 1, 1) * 255
+        self._std = torch.tensor(pipeline.std, device=device).view(3, 1, 1) * 255
+        # Convolutions follow their input's layout. Channels-last is the faster one, except on small images.
+        self._layout = torch.channels_last if pipeline.size >= 64 else torch.contiguous_format
+
+    def plain(self, pixels: Sequence[Pixels]) -> Tensor:
+        """The test transform: resize the shorter side, then crop the centre."""
+        spans = [self._centre_crop(*image.shape[:2]) for image in pixels]
+        return self._normalise(resample(pixels, spans, self.pipeline.size, self.device))
+
+    def augmented(self, pixels: Sequence[Pixels], random: np.random.Generator) -> Tensor:
+        """The training transform. Image i uses row i of the draws, whatever else is in the batch."""
+        draws = random.random((len(pixels), DRAWS_PER_IMAGE))
+        spans = []
+        for image, (flip, _, *crop_draws) in zip(pixels, draws.tolist(), strict=True):
+            rows, columns = self._random_crop(image.shape[0], image.shape[1], crop_draws)
+            spans.append((rows, columns._replace(flip=self.pipeline.flip and flip < 0.5)))
+        images = resample(pixels, spans, self.pipeline.size, self.device)
+        if self.pipeline.brightness:
+            factors = torch.from_numpy(1 + self.pipeline.brightness * (2 * draws[:, 1] - 1)).float()
+            images = images.mul_(factors.to(self.device).view(-1, 1, 1, 1)).clamp_(max=255)
+        return self._normalise(images)
+
+    def _normalise(self, images: Tensor) -> Tensor:
+        return images.sub_(self._mean).div_(self._std).contiguous(memory_format=self._layout)
+
+    def _centre_crop(self, height: int, width: int) -> tuple[Span, Span]:
+        size = self.pipeline.size
+        shorter = round(size / self.pipeline.test_crop)
+
+        def span(length: int) -> Span:
+            resized = shorter * length // min(height, width)
+            return Span(0, length, resized, round((resized - size) / 2))
+
+        return span(height), span(width)
+
+    def _random_crop(self, height: int, width: int, draws: list[float]) -> tuple[Span, Span]:
+        size = self.pipeline.size
+        down, across, *shape_draws = draws
+        if self.pipeline.augmentation == "none":
+            return self._centre_crop(height, width)
+        if self.pipeline.augmentation == "resize-then-crop":
+            resized = round(size / self.pipeline.train_crop)
+            places = resized - size + 1
+            return Span(0, height, resized, int(down * places)), Span(0, width, resized, int(across * places))
+        shape = _crop_shape(height, width, self.pipeline.min_crop_area, shape_draws)
+        if shape is None:
+            narrowest, widest = ASPECT_RATIOS
+            shape = min(height, round(width / narrowest)), min(width, round(height * widest))
+            down = across = 0.5
+        rows, columns = shape
+        top, left = int(down * (height - rows + 1)), int(across * (width - columns + 1))
+        return Span(top, rows, size), Span(left, columns, size)
+
+
+def _crop_shape(height: int, width: int, min_area: float, draws: list[float]) -> tuple[int, int] | None:
+    """The first attempt that fits: area uniform, aspect ratio log-uniform, as in torchvision."""
+    narrowest, widest = ASPECT_RATIOS
+    for area_draw, ratio_draw in zip(draws[::2], draws[1::2], strict=True):
+        area = height * width * (min_area + (1 - min_area) * area_draw)
+        ratio = narrowest * (widest / narrowest) ** ratio_draw
+        rows, columns = round(math.sqrt(area / ratio)), round(math.sqrt(area * ratio))
+        if 0 < rows <= height and 0 < columns <= width:
+            return rows, columns
+    return None
+
+
+def resample(
+    pixels: Sequence[Pixels], spans: Sequence[tuple[Span, Span]], size: int, device: torch.device
+) -> Tensor:
+    """Images of batch x 3 x size x size, from 0 to 255."""
+    height, width = (max(pair[axis].length for pair in spans) for axis in (0, 1))
+    padded = np.zeros((len(pixels), height, width, 3), dtype=np.uint8)
+    for slot, image, (rows, columns) in zip(padded, pixels, spans, strict=True):
+        cut = image[rows.start : rows.start + rows.length, columns.start : columns.start + columns.length]
+        slot[: rows.length, : columns.length] = cut
+    images = torch.from_numpy(padded).to(device).permute(0, 3, 1, 2).float()
+    vertical = _bicubic_weights([pair[0] for pair in spans], size, height, device)
+    horizontal = _bicubic_weights([pair[1] for pair in spans], size, width, device)
+    images = torch.einsum("bchw,bxw->bchx", images, horizontal)
+    return torch.einsum("byh,bchx->bcyx", vertical, images).clamp_(0, 255)
+
+
+def _bicubic_weights(spans: Sequence[Span], size: int, padded_length: int, device: torch.device) -> Tensor:
+    """batch x size x padded_length. The kernel is Pillow's: a = -0.5, widened when shrinking."""
+    _, length, resized, offset, flip = torch.tensor(spans, dtype=torch.float32, device=device).T[
+        ..., None, None
+    ]
+    outputs = torch.arange(size, device=device).view(1, -1, 1)
+    inputs = torch.arange(padded_length, device=device)
+    scale = length / resized
+    centres = (torch.where(flip > 0, size - 1 - outputs, outputs) + offset + 0.5) * scale
+    distance = ((inputs + 0.5 - centres) / scale.clamp(min=1)).abs_()
+    near = (1.5 * distance - 2.5) * distance * distance + 1
+    far = ((-0.5 * distance + 2.5) * distance - 4) * distance + 2
+    weights = torch.where(distance < 1, near, far) * ((distance < 2) & (inputs < length))
+    return weights / weights.sum(dim=2, keepdim=True)
