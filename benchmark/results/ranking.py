@@ -1,0 +1,127 @@
+"""Which results may be compared, and how they rank against their scratch reference."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from statistics import fmean, stdev
+
+from clbench.files import fingerprint
+from clbench.results.metrics import pooled_curve, relative_score
+from clbench.results.schema import Result, RunIdentity
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A row of a ranking: one method and config, over its seeds."""
+
+    label: str
+    runs: tuple[Result, ...]
+    scratch: float | None
+
+    @property
+    def accuracy(self) -> float:
+        return fmean(run.score for run in self.runs)
+
+    @property
+    def relative(self) -> float | None:
+        return None if self.scratch is None else relative_score(self.accuracy, self.scratch)
+
+    @property
+    def batch_independent(self) -> bool:
+        return all(run.checks is None or run.checks.batch_independent for run in self.runs)
+
+    @property
+    def curve(self) -> list[float]:
+        curves = [pooled_curve(run.accuracy, run.test_counts) for run in self.runs]
+        return [fmean(points) for points in zip(*curves, strict=True)]
+
+    def metric(self, name: str) -> tuple[float, float | None] | None:
+        """The mean over seeds and, given two or more, their sample standard deviation."""
+        values = [getattr(run.metrics, name) for run in self.runs]
+        return None if None in values else (fmean(values), stdev(values) if len(values) > 1 else None)
+
+    def cost(self, name: str) -> float:
+        return fmean(getattr(run.cost, name) for run in self.runs)
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """The entries that share a benchmark, its overrides, the data and the backbone; best first."""
+
+    entries: tuple[Entry, ...]
+    reference: Entry | None
+    example: Result
+    """Any run of the ranking, for what they all share."""
+
+    @property
+    def title(self) -> str:
+        return f"{self.example.benchmark} on {self.example.backbone}"
+
+    @property
+    def overrides(self) -> str:
+        return describe_settings(self.example.overrides)
+
+    def shows(self, results: Iterable[Result]) -> bool:
+        """Whether any of these is ranked here. A shared reference counts only if nothing else was run."""
+        complete = [run for run in results if run.status == "complete"]
+        wanted = {run.id for run in complete if not run.is_reference} or {run.id for run in complete}
+        entries = [*self.entries, *filter(None, [self.reference])]
+        return any(run.id in wanted for entry in entries for run in entry.runs)
+
+
+def describe_settings(settings: dict[str, object]) -> str:
+    return ", ".join(f"{key}={value}" for key, value in sorted(settings.items()))
+
+
+def reference_key(run: RunIdentity) -> str:
+    """Runs with the same key share one denominator."""
+    protocol = [run.benchmark, run.benchmark_version, run.fingerprints.benchmark, run.overrides, run.input]
+    return fingerprint([protocol, run.fingerprints.data, run.architecture])
+
+
+def rank(results: Iterable[Result]) -> list[Ranking]:
+    pretrained: dict[tuple[str, str, str], list[Result]] = defaultdict(list)
+    from_random: dict[str, list[Result]] = defaultdict(list)
+    for run in results:
+        if run.status == "complete" and run.starts_from == "random":
+            from_random[reference_key(run)].append(run)
+        elif run.status == "complete":
+            pretrained[reference_key(run), run.backbone, run.fingerprints.weights].append(run)
+    # A run from random weights stands in every ranking of its architecture, or else in one of its own.
+    groups = [runs + from_random.get(key, []) for (key, _, _), runs in pretrained.items()]
+    groups += [runs for key, runs in from_random.items() if all(key != other[0] for other in pretrained)]
+    rankings = [_ranking(runs) for runs in groups]
+    return sorted(rankings, key=lambda ranking: (ranking.example.custom, ranking.title, ranking.overrides))
+
+
+def _ranking(group: Sequence[Result]) -> Ranking:
+    # If the benchmark's scratch recipe was edited, references of the earlier recipe become ordinary rows.
+    marked = sorted((run for run in group if run.is_reference), key=lambda run: run.environment.finished_at)
+    references = [run for run in marked if run.config == marked[-1].config]
+    runs = [run for run in group if run not in references]
+    reference_runs = _latest_per_seed(references)
+    scratch = fmean(run.score for run in reference_runs) if references else None
+    reference = Entry(references[0].method, reference_runs, scratch) if references else None
+    rows: dict[str, list[Result]] = defaultdict(list)
+    for run in runs:
+        rows[fingerprint([run.method, run.config, run.fingerprints.method])].append(run)
+    labels = {key: _label(row[0]) for key, row in rows.items()}
+    taken = [*labels.values(), reference.label if reference else None]
+    entries = [
+        # Rows that would read alike differ in their source or in the recipe they were given.
+        Entry(
+            label if taken.count(label) == 1 else f"{label} #{key[:6]}", _latest_per_seed(rows[key]), scratch
+        )
+        for key, label in labels.items()
+    ]
+    entries.sort(key=lambda entry: (not entry.batch_independent, -entry.accuracy, entry.label))
+    return Ranking(tuple(entries), reference, group[0])
+
+
+def _label(run: Result) -> str:
+    return f"{run.method} ({describe_settings(run.changed_settings)})" if run.changed_settings else run.method
+
+
+def _latest_per_seed(runs: Sequence[Result]) -> tuple[Result, ...]:
+    by_seed = {run.seed: run for run in sorted(runs, key=lambda run: run.environment.finished_at)}
+    return tuple(by_seed[seed] for seed in sorted(by_seed))

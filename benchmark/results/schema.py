@@ -1,0 +1,135 @@
+"""The content of `result.json`. docs/results.md describes every key."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, model_validator
+
+SCHEMA_VERSION = 1
+
+Percentage = Annotated[float, Field(ge=0, le=100.000001)]
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+
+class Metrics(Record):
+    last_acc: Percentage
+    inc_acc: Percentage
+    avg_acc: Percentage
+    learning_acc: Percentage
+    forgetting: float | None
+
+
+class Cost(Record):
+    seconds: float
+    steps: int
+    repeated_steps: int
+    train_images: int
+    inference_images: int
+    flops: int
+    eval_flops: int
+    peak_memory_bytes: int
+    state_bytes: int
+    memory_images: int
+
+
+class Fingerprints(Record):
+    benchmark: str
+    data: str
+    weights: str
+    method: str
+
+
+class Checks(Record):
+    batch_independent: bool
+
+
+class Environment(Record):
+    command: str
+    finished_at: str
+    device: str
+    hardware: str
+    threads: int
+    precision: str
+    versions: dict[str, str]
+
+
+class Trial(Record):
+    settings: dict[str, Any]
+    score: Percentage | None
+    seconds: float
+    error: str | None = None
+
+
+class TuningLog(Record):
+    """A search on validation data, as `clbench tune` saves it and as results carry it."""
+
+    schema_version: int = SCHEMA_VERSION
+    method: str
+    benchmark: str
+    backbone: str
+    seed: int
+    tasks: int
+    validation_share: float
+    overrides: dict[str, Any]
+    strategy: Literal["grid", "random"]
+    budget: int
+    fixed: dict[str, Any]
+    trials: list[Trial]
+    best: dict[str, Any] | None
+
+
+class RunIdentity(Record):
+    """All that decides a run's outcome. It is known before the run starts, and its hash is the run's id."""
+
+    kind: Literal["incremental"] = "incremental"
+    method: str
+    benchmark: str
+    benchmark_version: int
+    scenario: Literal["class-incremental"]
+    backbone: str
+    architecture: str
+    seed: int
+    custom: bool
+    overrides: dict[str, Any]
+    evaluated_on: Literal["test", "validation"]
+    is_reference: bool
+    sees: str
+    starts_from: str
+    config: dict[str, Any]
+    input: dict[str, Any]
+    class_order: list[int]
+    task_sizes: list[PositiveInt]
+    test_counts: list[PositiveInt]
+    fingerprints: Fingerprints
+
+
+class Result(RunIdentity):
+    schema_version: int = SCHEMA_VERSION
+    id: str
+    status: Literal["complete", "failed"]
+    error: str | None = None
+    accuracy: list[list[Percentage]]
+    metrics: Metrics | None
+    cost: Cost
+    checks: Checks | None
+    changed_settings: dict[str, Any]
+    notes: list[str]
+    tuning: list[TuningLog]
+    environment: Environment
+
+    @model_validator(mode="after")
+    def _whole_when_complete(self) -> Self:
+        tasks = len(self.task_sizes)
+        triangular = [len(row) for row in self.accuracy] == list(range(1, tasks + 1))
+        if self.status == "complete" and not (triangular and self.metrics and len(self.test_counts) == tasks):
+            raise ValueError("a complete result needs metrics, and an accuracy row and a test count per task")
+        return self
+
+    @property
+    def score(self) -> float:
+        """The accuracy that rankings and relative scores use."""
+        if self.metrics is None:
+            raise ValueError(f"The run {self.id} failed, so it has no score.")
+        return self.metrics.last_acc

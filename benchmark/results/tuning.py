@@ -1,0 +1,50 @@
+"""Tuning logs on disk, and the results they belong to."""
+
+import logging
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from clbench.errors import InputError
+from clbench.results.schema import SCHEMA_VERSION, TuningLog
+
+TUNING_FOLDER = "tuning"
+
+
+def read_tuning_log(path: Path) -> TuningLog:
+    try:
+        log = TuningLog.model_validate_json(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"Cannot read the tuning log {path}: {error.strerror}. Check the path.") from None
+    except (ValidationError, UnicodeDecodeError):
+        raise InputError(f"{path} is not a tuning log. Give the file that `clbench tune` names.") from None
+    if log.schema_version > SCHEMA_VERSION:
+        raise InputError(f"{path} was written by a newer clbench. Upgrade clbench to use it.")
+    return log
+
+
+def logs_in(folder: Path) -> list[TuningLog]:
+    logs = []
+    for path in sorted(folder.glob("*.json")):
+        try:
+            logs.append(read_tuning_log(path))
+        except InputError as error:
+            logging.getLogger(__name__).warning("%s", error)
+    return logs
+
+
+def logs_behind(method: str, config: Mapping[str, Any], logs: Iterable[TuningLog]) -> list[TuningLog]:
+    """The searches whose winning values this config uses. An add-on inherits its base method's."""
+    used: list[TuningLog] = []
+    for log in logs:
+        same_method = f"{method}+".startswith(f"{log.method}+")
+        if (
+            same_method
+            and log.best
+            and log not in used
+            and all(config.get(k) == v for k, v in log.best.items())
+        ):
+            used.append(log)
+    return used

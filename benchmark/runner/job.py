@@ -1,0 +1,120 @@
+"""One run, addressed by its content."""
+
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Literal
+
+from clbench.errors import InputError
+from clbench.files import fingerprint
+from clbench.protocol.settings import Settings, as_plain
+from clbench.results.metrics import count_per_task
+from clbench.results.schema import Fingerprints, Result, RunIdentity
+from clbench.results.store import PREDICTIONS_FILE, RESULT_FILE, NewerFormatError, read_result
+from clbench.runner.method_loader import LoadedMethod
+from clbench.runner.setup import Setup, Stream
+
+ENGINE_VERSION = 1
+"""Part of every run's id. Raise it when a change to the harness changes what a run computes."""
+
+JobState = Literal["done", "to run", "to resume", "to retry"]
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    setup: Setup
+    method: LoadedMethod
+    config: Settings
+    seed: int
+    out: Path
+
+    @property
+    def title(self) -> str:
+        return f"{self.method.name} on {self.setup.benchmark.name}, seed {self.seed}"
+
+    @property
+    def pretrained(self) -> bool:
+        return self.method.cls.starts_from == "pretrained"
+
+    @cached_property
+    def is_reference(self) -> bool:
+        """Only the benchmark's own method, recipe and seeds can make a denominator."""
+        benchmark = self.setup.benchmark
+        ours = self.method.built_in and self.method.name == benchmark.reference and not self.pretrained
+        return (
+            ours
+            and self.seed in benchmark.seeds
+            and not self.setup.changed_settings(self.method, self.config)
+        )
+
+    @cached_property
+    def stream(self) -> Stream:
+        return self.setup.stream(self.seed)
+
+    @cached_property
+    def identity(self) -> RunIdentity:
+        setup, split = self.setup, self.stream.split
+        return RunIdentity(
+            method=self.method.name,
+            benchmark=setup.benchmark.name,
+            benchmark_version=setup.benchmark.version,
+            scenario=setup.benchmark.scenario,
+            backbone=setup.backbone_info.name if self.pretrained else f"{setup.architecture}.random",
+            architecture=setup.architecture,
+            seed=self.seed,
+            custom=bool(setup.overrides),
+            overrides=setup.overrides,
+            evaluated_on=setup.evaluated_on,
+            is_reference=self.is_reference,
+            sees=self.method.cls.sees,
+            starts_from=self.method.cls.starts_from,
+            config=as_plain(self.config),
+            input=setup.pipeline.model_dump(mode="json"),
+            class_order=list(split.class_order),
+            task_sizes=list(split.task_sizes),
+            test_counts=count_per_task(split, self.stream.test.labels),
+            fingerprints=Fingerprints(
+                benchmark=setup.benchmark.fingerprint,
+                data=setup.data_fingerprint,
+                weights=setup.backbone.fingerprint if self.pretrained else "random",
+                method=self.method.fingerprint,
+            ),
+        )
+
+    @cached_property
+    def id(self) -> str:
+        return fingerprint([ENGINE_VERSION, self.identity.model_dump(mode="json")])[:16]
+
+    @property
+    def folder(self) -> Path:
+        names = (self.identity.benchmark, self.identity.backbone, self.identity.method)
+        return self.out.joinpath(*map(folder_name, names), f"seed{self.seed}-{self.id}")
+
+    @property
+    def checkpoint_folder(self) -> Path:
+        return self.folder / "checkpoints"
+
+    def finished(self) -> Result | None:
+        """The complete result on disk, if there is one. A damaged one is simply run again."""
+        try:
+            result = read_result(self.folder / RESULT_FILE)
+        except NewerFormatError:
+            raise
+        except InputError:
+            return None
+        whole = (
+            result.status == "complete" and result.id == self.id and (self.folder / PREDICTIONS_FILE).exists()
+        )
+        return result if whole else None
+
+    def state(self) -> JobState:
+        if self.finished():
+            return "done"
+        if (self.folder / RESULT_FILE).exists():
+            return "to retry"
+        return "to resume" if self.checkpoint_folder.exists() else "to run"
+
+
+def folder_name(name: str) -> str:
+    return re.sub(r"[^\w.+-]+", "-", name).strip(".")[:100] or "unnamed"

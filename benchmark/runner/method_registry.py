@@ -1,0 +1,97 @@
+"""Which methods exist, found without importing any of them."""
+
+import ast
+from dataclasses import dataclass
+from importlib import import_module
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import Literal
+
+from clbench.errors import InputError, unknown_name
+
+ENTRY_POINT_GROUP = "clbench.methods"
+BUILT_IN_PACKAGE = "clbench.methods"
+SUBMISSIONS = Path("submissions")
+
+
+@dataclass(frozen=True)
+class MethodEntry:
+    name: str
+    description: str
+    origin: Literal["built-in", "package", "submission", "file"]
+    location: str
+    """A module's name, or a file's path."""
+    attribute: str = ""
+    """The class; if empty, the only method that the module defines."""
+
+
+def built_in_folder() -> Path:
+    return Path(import_module(BUILT_IN_PACKAGE).__path__[0]).resolve()
+
+
+def _built_in(table: str) -> dict[str, MethodEntry]:
+    entries = {}
+    for name, (target, description) in getattr(import_module(BUILT_IN_PACKAGE), table).items():
+        module, _, attribute = target.partition(":")
+        entries[name] = MethodEntry(name, description, "built-in", f"{BUILT_IN_PACKAGE}.{module}", attribute)
+    return entries
+
+
+def add_ons() -> dict[str, MethodEntry]:
+    return _built_in("ADD_ONS")
+
+
+def methods() -> dict[str, MethodEntry]:
+    """Built-in methods, then packages', then those under ./submissions. The first to take a name keeps it."""
+    found = _built_in("METHODS")
+    for point in entry_points(group=ENTRY_POINT_GROUP):
+        description = f"From the package {point.dist.name}" if point.dist else point.value
+        found.setdefault(
+            point.name, MethodEntry(point.name, description, "package", point.module, point.attr or "")
+        )
+    for folder in sorted(SUBMISSIONS.glob("*/")):
+        if file := _plugin_in(folder):
+            found.setdefault(folder.name, MethodEntry(folder.name, _summary(file), "submission", str(file)))
+    return found
+
+
+def find_method(name: str) -> MethodEntry:
+    """A registered name, FILE.py, FILE.py:Class, or a folder that holds a plug-in."""
+    registered = methods()
+    if name in registered:
+        return registered[name]
+    location, _, attribute = name.rpartition(":") if ".py:" in name else (name, "", "")
+    path = Path(location).expanduser()
+    file = _plugin_in(path) if path.is_dir() else path if path.suffix == ".py" else None
+    if file is None:
+        raise unknown_name("method", name, registered, _hint(name))
+    if not file.is_file():
+        raise InputError(
+            f"There is no plug-in file {file}. Check the path, or write one: clbench new-method NAME"
+        )
+    stem = path.resolve().name if path.is_dir() else path.stem
+    if not attribute and stem in registered and registered[stem].origin == "built-in":
+        raise InputError(f"{location} would be ranked as the built-in method {stem!r}. Give it another name.")
+    return MethodEntry(
+        f"{stem}:{attribute}" if attribute else stem, _summary(file), "file", str(file), attribute
+    )
+
+
+def _hint(name: str) -> str:
+    if name in add_ons():
+        return f"That is an add-on: write METHOD+{name}."
+    if Path(f"{name}.py").is_file():
+        return f"For the plug-in in this folder, write {name}.py."
+    return "A plug-in is given as FILE.py."
+
+
+def _plugin_in(folder: Path) -> Path | None:
+    candidates = (folder / "method.py", folder / f"{folder.resolve().name}.py")
+    return next((path for path in candidates if path.is_file()), None)
+
+
+def _summary(file: Path) -> str:
+    try:
+        return (ast.get_docstring(ast.parse(file.read_bytes())) or "").partition("\n")[0]
+    except (OSError, SyntaxError, ValueError) as error:
+        return f"Broken: {error}"

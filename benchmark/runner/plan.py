@@ -1,0 +1,148 @@
+"""From a request to the list of jobs that carry it out."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from clbench.errors import InputError
+from clbench.protocol.settings import as_plain
+from clbench.results.ranking import reference_key
+from clbench.results.store import find_results
+from clbench.runner import preflight
+from clbench.runner.environment import choose_device, require_writable
+from clbench.runner.job import Job, folder_name
+from clbench.runner.method_loader import LoadedMethod, MethodName, load_method
+from clbench.runner.request import Problems, Target, check_setting_keys, load_methods, parse_seeds
+from clbench.runner.setup import Setup
+
+
+@dataclass(frozen=True)
+class Workplace:
+    """Where the work is done."""
+
+    data_root: Path
+    out: Path
+    device: str | None = None
+    skip_missing: bool = False
+    dry_run: bool = False
+
+
+@dataclass
+class Plan:
+    workplace: Workplace
+    methods: list[LoadedMethod]
+    setups: list[Setup]
+    seeds: tuple[int, ...] | None
+    device: torch.device
+    missing: list[str]
+    """What a dry run found lacking. A real run raises these instead."""
+    jobs: list[Job] = field(default_factory=list)
+
+    def seeds_of(self, setup: Setup) -> tuple[int, ...]:
+        return self.seeds or setup.benchmark.seeds
+
+    def add(self, setup: Setup, method: LoadedMethod, settings: Mapping[str, Any], seed: int) -> Job:
+        self.jobs.append(Job(setup, method, setup.config_for(method, settings), seed, self.workplace.out))
+        return self.jobs[-1]
+
+    def is_addressable(self, job: Job) -> bool:
+        """Whether the job's id is known. A dry run decodes images only if it might find finished runs."""
+        if job.setup.located_backbone is None or job.setup.located_data is None:
+            return False
+        return not self.workplace.dry_run or (job.out / folder_name(job.setup.benchmark.name)).exists()
+
+    def check(self) -> None:
+        """Load the data and build the methods, so that whatever is wrong with them shows before training."""
+        problems, pending = Problems(), []
+        broken: set[Setup] = set()
+        for job in self.jobs:
+            if job.setup in broken:
+                continue
+            try:
+                if not (self.is_addressable(job) and job.finished()):
+                    pending.append(job)
+            except InputError as error:
+                problems.append(str(error))
+                broken.add(job.setup)
+        preflight.check_methods_build([job for job in pending if job.setup.located_backbone], problems)
+        problems.raise_any()
+        preflight.warn_of_untried_recipes(pending)
+
+
+def prepare(
+    methods: MethodName | Sequence[MethodName],
+    target: Target,
+    workplace: Workplace,
+    settings: Sequence[Mapping[str, Any]] = ({},),
+    seeds: str | int | Sequence[int] | None = None,
+) -> Plan:
+    """A plan without jobs yet: names resolved, each of `settings` checked, data and weights found."""
+    problems, missing = Problems(), Problems()
+    loaded = load_methods(methods, problems)
+    if not problems:
+        check_setting_keys(loaded, list({key: None for given in settings for key in given}), problems)
+    setups: list[Setup] = []
+    chosen_seeds, device = None, torch.device("cpu")
+    with problems.gathering():
+        setups = target.setups()
+    with problems.gathering():
+        chosen_seeds = parse_seeds(seeds)
+    for setup in setups:
+        for method in loaded:
+            for given in settings:
+                with problems.gathering():
+                    setup.config_for(method, given)
+    bad_names = bool(problems)
+
+    with missing.gathering():
+        device = choose_device(workplace.device)
+    with missing.gathering():
+        require_writable(workplace.out)
+    if bad_names:
+        Problems(problems + missing).raise_any()
+    if workplace.skip_missing:
+        setups = preflight.without_missing_data(setups, workplace.data_root, problems)
+    # Nothing is downloaded for a command that is going to be refused.
+    download = not (problems or missing or workplace.dry_run)
+    preflight.find_backbones(setups, missing, download=download)
+    preflight.check_needs(setups, loaded, problems)
+    for setup in setups:
+        if setup.located_data is None:
+            with missing.gathering():
+                preflight.find_data(setup, workplace.data_root, download=download and not problems)
+    if problems or not workplace.dry_run:
+        Problems(problems + missing).raise_any()
+    return Plan(workplace, loaded, setups, chosen_seeds, device, list(dict.fromkeys(missing)))
+
+
+def add_runs(plan: Plan, settings: Mapping[str, Any]) -> None:
+    for setup in plan.setups:
+        for seed in plan.seeds_of(setup):
+            for method in plan.methods:
+                plan.add(setup, method, settings, seed)
+
+
+def add_lacking_references(plan: Plan) -> None:
+    """One run, on the benchmark's first seed, so that choosing seeds cannot choose the denominator."""
+    for setup in plan.setups:
+        if any(job.is_reference and job.setup is setup for job in plan.jobs):
+            continue
+        job = plan.add(setup, load_method(setup.benchmark.reference), {}, setup.benchmark.seeds[0])
+        if not job.is_reference:
+            raise InputError(
+                f"{job.method.name} cannot be a reference: it must be built in and start from random weights."
+            )
+        folder = plan.workplace.out / folder_name(setup.benchmark.name)
+        stored = [
+            run
+            for run in find_results([folder])[0]
+            if run.is_reference and run.status == "complete" and run.config == as_plain(job.config)
+        ]
+        covered = (
+            stored and plan.is_addressable(job) and reference_key(job.identity) in map(reference_key, stored)
+        )
+        if covered and not job.finished():
+            plan.jobs.pop()

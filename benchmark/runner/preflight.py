@@ -1,0 +1,100 @@
+"""Everything that can be known to be wrong before training starts."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+from clbench.backbones.locate import locate_backbone
+from clbench.data.locate import locate_dataset
+from clbench.errors import InputError, MissingError
+from clbench.learning.method import Need
+from clbench.learning.randomness import globals_restored
+from clbench.protocol.settings import Training
+from clbench.runner.incremental import build_method
+from clbench.runner.job import Job
+from clbench.runner.method_loader import LoadedMethod
+from clbench.runner.request import Problems
+from clbench.runner.setup import Setup
+
+log = logging.getLogger(__name__)
+
+
+def find_backbones(setups: Sequence[Setup], problems: Problems, *, download: bool) -> None:
+    for name in dict.fromkeys(setup.backbone_name for setup in setups):
+        with problems.gathering():
+            source = locate_backbone(name, download=download)
+            for setup in setups:
+                if setup.backbone_name == name:
+                    setup.located_backbone = source
+
+
+def find_data(setup: Setup, root: Path, *, download: bool) -> None:
+    setup.located_data = locate_dataset(setup.benchmark.dataset, root, download=download)
+    if deviations := setup.dataset.deviations():
+        log.warning("%s Runs on %s are marked custom.", " ".join(deviations), setup.benchmark.name)
+        setup.overrides["data"] = " ".join(deviations)
+
+
+def without_missing_data(setups: Sequence[Setup], root: Path, problems: Problems) -> list[Setup]:
+    """The setups whose data is on this machine. Nothing is downloaded."""
+    present = []
+    for setup in setups:
+        with problems.gathering():
+            try:
+                find_data(setup, root, download=False)
+            except MissingError:
+                log.warning(
+                    "Skipping %s: %s is not in %s.", setup.benchmark.name, setup.benchmark.dataset, root
+                )
+            else:
+                present.append(setup)
+    if not present and not problems:
+        problems.append(
+            f"--skip-missing left nothing to run: no data set was found in {root}. "
+            "Give --data-root the folder that holds them, or get them with `clbench data fetch`."
+        )
+    return present
+
+
+def check_needs(setups: Sequence[Setup], methods: Sequence[LoadedMethod], problems: Problems) -> None:
+    for setup in setups:
+        for method in methods:
+            if Need.VIT in method.cls.needs and setup.located_backbone and not setup.backbone.is_vit:
+                problems.append(
+                    f"{method.name} needs a vision transformer with a class token, and "
+                    f"{setup.backbone_info.name} is not one. Choose another --backbone, or the suite "
+                    "lite-vit."
+                )
+
+
+def check_methods_build(jobs: Sequence[Job], problems: Problems) -> None:
+    """Build each method once, so that a misfit with the backbone shows now and not hours later."""
+    distinct = {(job.method.name, job.setup.backbone_name, job.setup.pipeline.size): job for job in jobs}
+    for job in distinct.values():
+        try:
+            with globals_restored():
+                build_method(job)
+        except InputError as error:
+            problems.append(job.method.explain(error))
+        except Exception as error:
+            problems.append(f"The method {job.method.name!r} cannot be built. {job.method.explain(error)}")
+
+
+def warn_of_untried_recipes(jobs: Sequence[Job]) -> None:
+    recipes: dict[str, dict[str, None]] = defaultdict(dict)
+    scratch_recipes: dict[str, dict[str, None]] = defaultdict(dict)
+    for job in jobs:
+        benchmark, backbone = job.setup.benchmark, job.setup.backbone_info.name
+        if job.is_reference and not (benchmark.scratch_tried and backbone in benchmark.tried_on):
+            scratch_recipes[job.setup.architecture][benchmark.name] = None
+        elif job.pretrained and isinstance(job.config, Training) and backbone not in benchmark.tried_on:
+            recipes[backbone][benchmark.name] = None
+    for backbone, names in recipes.items():
+        advice = "Rates do not transfer between backbones: check them with `clbench tune`."
+        log.warning("The recipe of %s was never tried on %s. %s", ", ".join(names), backbone, advice)
+    for architecture, names in scratch_recipes.items():
+        risk = "A weak reference would inflate the relative scores."
+        log.warning(
+            "The scratch recipe of %s was never tried on %s. %s", ", ".join(names), architecture, risk
+        )

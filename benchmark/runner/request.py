@@ -1,0 +1,121 @@
+"""What the user asked for, resolved from names to benchmarks and methods."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from clbench.backbones.catalog import describe_backbone
+from clbench.errors import InputError, raise_together, unknown_name
+from clbench.protocol.benchmark import MAX_SEED, Benchmark
+from clbench.protocol.registry import find_benchmark, find_suite, own_data_benchmark
+from clbench.protocol.settings import setting_fields
+from clbench.runner.method_loader import LoadedMethod, MethodName, load_method
+from clbench.runner.setup import Setup
+
+
+class Problems(list[str]):
+    """Gathers bad input, so that all of it is reported at once."""
+
+    @contextmanager
+    def gathering(self) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            self.append(str(error))
+
+    def raise_any(self) -> None:
+        raise_together(self)
+
+
+@dataclass(frozen=True)
+class Target:
+    """The benchmarks to work on. Give one of `suite`, `benchmark` and `data`."""
+
+    suite: str | None = None
+    benchmark: str | Path | Benchmark | None = None
+    data: str | Path | None = None
+    tasks: int | None = None
+    backbone: str | Path | None = None
+    overrides: Mapping[str, Any] = field(default_factory=dict)
+    limit: int | None = None
+
+    def setups(self) -> list[Setup]:
+        if self.limit is not None and self.limit < 1:
+            raise InputError(f"--limit must be 1 or more, not {self.limit}.")
+        return [self._setup(benchmark) for benchmark in self._benchmarks()]
+
+    def _benchmarks(self) -> list[Benchmark]:
+        if sum(choice is not None for choice in (self.suite, self.benchmark, self.data)) != 1:
+            raise InputError("Give exactly one of --suite, --benchmark and --data, as in --suite demo.")
+        if self.data is not None:
+            if self.tasks is None:
+                raise InputError("--data needs --tasks: the number of tasks to split the classes into.")
+            return [own_data_benchmark(Path(self.data), self.tasks)]
+        if self.tasks is not None:
+            raise InputError(
+                f"--tasks goes with --data. To change a benchmark's, use --override tasks={self.tasks}."
+            )
+        return find_suite(self.suite) if self.suite is not None else [find_benchmark(self.benchmark or "")]
+
+    def _setup(self, benchmark: Benchmark) -> Setup:
+        benchmark, overrides = benchmark.overridden(self.overrides)
+        if self.limit is not None:
+            overrides["limit"] = self.limit
+        if self.data is not None:
+            overrides["data"] = "own"
+        name = str(self.backbone or benchmark.backbone)
+        return Setup(benchmark, overrides, name, describe_backbone(name), self.limit)
+
+
+def load_methods(names: MethodName | Sequence[MethodName], problems: Problems) -> list[LoadedMethod]:
+    if isinstance(names, str) and not Path(names).exists():
+        names = [name.strip() for name in names.split(",") if name.strip()]
+    elif isinstance(names, str | Path | type):
+        names = [names]
+    if not names:
+        problems.append("Give --method at least one name. See `clbench list methods`.")
+    loaded: dict[str, LoadedMethod] = {}
+    for name in dict.fromkeys(names):
+        with problems.gathering():
+            method = load_method(name)
+            if loaded.setdefault(method.name, method).fingerprint != method.fingerprint:
+                raise InputError(f"Two different methods are both named {method.name!r}. Rename one.")
+    return list(loaded.values())
+
+
+def check_setting_keys(methods: Sequence[LoadedMethod], keys: Sequence[str], problems: Problems) -> None:
+    """A key applies to each method that has it, and is an error only if none does."""
+    known = {key for method in methods for key in setting_fields(method.cls.Config)}
+    names = ", ".join(method.name for method in methods)
+    for key in keys:
+        if key in known:
+            continue
+        near = [name for name in known if name.endswith((f".{key}", f"_{key}"))]
+        if key in Benchmark(name="any", dataset="", tasks=1, backbone="").protocol():
+            problems.append(f"{key!r} is fixed by the benchmark, not a setting. Use --override {key}=VALUE.")
+        elif near:
+            problems.append(
+                f"Unknown setting {key!r} for {names}. Did you mean {' or '.join(map(repr, sorted(near)))}?"
+            )
+        else:
+            hint = f"These are the settings of {names}." if known else f"{names} has no settings."
+            problems.append(str(unknown_name("setting", key, known, hint)))
+
+
+def parse_seeds(seeds: str | int | Sequence[int] | None) -> tuple[int, ...] | None:
+    if seeds is None:
+        return None
+    words = (
+        seeds.replace(",", " ").split()
+        if isinstance(seeds, str)
+        else [seeds]
+        if isinstance(seeds, int)
+        else seeds
+    )
+    if not words or not all(str(word).isdecimal() and int(word) <= MAX_SEED for word in words):
+        raise InputError(
+            f"Seeds are whole numbers from 0 to {MAX_SEED}, as in --seeds 1993,1996; got {seeds!r}."
+        )
+    return tuple(dict.fromkeys(map(int, words)))
