@@ -1,1 +1,29 @@
-"""The built-in methods. They import only public `clbench` names and each other."""
+"""The built-in methods. They import only public `clbench` names and each other.
+
+The registry reads these tables, and imports a method only when it is used.
+"""
+
+METHODS = {
+    "scratch": (
+        "scratch:Scratch",
+        "All data at once, from random weights: the reference for relative scores",
+    ),
+    "joint": ("joint:Joint", "All data at once, from pre-trained weights"),
+    "finetune": ("finetune:Finetune", "Task after task, with one rate for backbone and head"),
+    "slow-learner": ("slow_learner:SlowLearner", "Task after task, with a much lower rate for the backbone"),
+    "slca": ("slca:SLCA", "Slow learner with classifier alignment (Zhang et al., 2023)"),
+    "ncm": ("ncm:NearestClassMean", "Frozen backbone; the class mean nearest by cosine"),
+    "ewc": ("ewc:EWC", "Elastic weight consolidation: a Fisher-weighted pull towards the earlier weights"),
+    "lwf": ("lwf:LwF", "Learning without forgetting: distils the previous model on the new images"),
+    "replay": ("replay:Replay", "Experience replay from a reservoir"),
+    "derpp": ("derpp:DERPlusPlus", "DER++: replays stored labels and stored logits"),
+    "gdumb": ("gdumb:GDumb", "Retrains from the pre-trained weights on a balanced memory alone"),
+    "bic": ("bic:BiC", "Exemplars and distillation, then a bias correction of the new logits"),
+    "l2p": ("l2p:L2P", "Frozen ViT; each image picks prompts from a pool"),
+    "dualprompt": ("dualprompt:DualPrompt", "Frozen ViT; a shared prefix and one per task, picked per image"),
+    "ranpac": ("ranpac:RanPAC", "First-task adapters, then ridge regression on random features"),
+}
+
+ADD_ONS = {
+    "align": ("align:Aligned", "Classifier alignment on features sampled from class Gaussians"),
+}

@@ -1,0 +1,64 @@
+"""One Gaussian per class, kept in the form that sampling needs."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+
+class ClassGaussians(nn.Module):
+    """Class c is N(means[c], F'F + jitter * I), where F has min(n - 1, d) rows, from an SVD.
+
+    That is the sample covariance plus jitter, so nothing is factorised twice and small classes cannot fail.
+    F holds directions and their spreads, not the features, which would be replay.
+    """
+
+    means: Tensor
+    factors: Tensor
+    """The factors of all classes, one below the other; or one row of standard deviations for each."""
+
+    def __init__(self, features: int, *, diagonal: bool, jitter: float) -> None:
+        super().__init__()
+        self.diagonal, self.jitter = diagonal, jitter
+        self.register_buffer("means", torch.empty(0, features))
+        self.register_buffer("factors", torch.empty(0, features))
+        self.ranks: list[int] = []
+
+    def extend(self, classes: list[Tensor]) -> None:
+        """Add one Gaussian for each tensor of features."""
+        # On the CPU, because not every device has float64.
+        exact = [features.cpu().double() for features in classes]
+        factors = [self._factor(features) for features in exact]
+        means = torch.stack([features.mean(dim=0) for features in exact])
+        self.means = torch.cat([self.means, means.float().to(self.means.device)])
+        self.factors = torch.cat([self.factors, torch.cat(factors).float().to(self.factors.device)])
+        self.ranks += [len(factor) for factor in factors]
+
+    def _factor(self, features: Tensor) -> Tensor:
+        count = len(features)
+        centred = (features - features.mean(dim=0)) / math.sqrt(max(count - 1, 1))
+        if self.diagonal:
+            return centred.norm(dim=0, keepdim=True)
+        _, spreads, directions = torch.linalg.svd(centred, full_matrices=False)
+        return (spreads[:, None] * directions)[: count - 1]
+
+    def sample(self, count: int, mean_scales: Tensor, generator: torch.Generator) -> Tensor:
+        """classes x count x features, around means that are multiplied by `mean_scales`."""
+
+        def noise(*shape: int) -> Tensor:
+            return torch.randn(shape, generator=generator, device=generator.device).to(self.means.device)
+
+        samples = noise(len(self.means), count, self.means.shape[1])
+        if self.diagonal:
+            samples *= (self.factors.square() + self.jitter).sqrt()[:, None]
+        else:
+            samples *= math.sqrt(self.jitter)
+            for of_class, factor in zip(samples, self.factors.split(self.ranks), strict=True):
+                of_class += noise(count, len(factor)) @ factor
+        return samples.add_((self.means * mean_scales.to(self.means)[:, None])[:, None])
+
+    def get_extra_state(self) -> list[int]:
+        return list(self.ranks)
+
+    def set_extra_state(self, state: list[int]) -> None:
+        self.ranks = list(state)

@@ -1,0 +1,18 @@
+"""Loss terms that several methods share."""
+
+from torch import Tensor
+from torch.nn import functional as F
+
+from clbench import Batch
+
+
+def task_cross_entropy(logits: Tensor, batch: Batch) -> Tensor:
+    """Cross-entropy over the current task's logits only, so that it cannot push earlier classes down."""
+    start = batch.classes.start
+    return F.cross_entropy(logits[:, start:], batch.labels - start)
+
+
+def distillation(student: Tensor, teacher: Tensor, temperature: float) -> Tensor:
+    """Cross-entropy to the teacher's softened predictions, over the classes that the teacher knows."""
+    known = student[:, : teacher.shape[1]]
+    return F.cross_entropy(known / temperature, F.softmax(teacher / temperature, dim=1))

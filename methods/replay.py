@@ -1,0 +1,32 @@
+"""Experience replay: each batch is joined by a draw from a reservoir."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from clbench import Batch, Task, fit, from_recipe
+from clbench.methods.rehearsal import Rehearsal, RehearsalRecipe
+
+
+class ReplayRecipe(RehearsalRecipe):
+    replay_ratio: float = from_recipe(1.0, gt=0)
+    """The size of one draw, as a multiple of the batch's."""
+
+
+class Replay(Rehearsal):
+    Config = ReplayRecipe
+
+    def learn(self, task: Task) -> None:
+        self.head.grow(len(task.classes), train_old=True)
+        fit(task, self.loss, self.parameter_groups())
+
+    def draw(self, batch: Batch, purpose: str) -> Batch:
+        return self.memory.sample(batch, math.ceil(self.config.replay_ratio * len(batch)), purpose)
+
+    def loss(self, batch: Batch) -> Tensor:
+        parts = [batch, self.draw(batch, "labels")] if len(self.memory) else [batch]
+        logits = self(torch.cat([part.images for part in parts]))
+        self.memory.offer(batch)
+        return F.cross_entropy(logits, torch.cat([part.labels for part in parts]))

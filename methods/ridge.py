@@ -1,0 +1,69 @@
+"""Ridge regression that accumulates over tasks, on fixed random features."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+RIDGES = tuple(10.0**power for power in range(-8, 9))
+FITTING_SHARE = 0.8
+
+
+def validation_errors(fit_x: Tensor, fit_y: Tensor, held_x: Tensor, held_y: Tensor) -> Tensor:
+    """The held-out error of every value in RIDGES, from one eigendecomposition of the smaller Gram."""
+    if len(fit_x) < fit_x.shape[1]:
+        values, vectors = torch.linalg.eigh(fit_x @ fit_x.T)
+        left, right = held_x @ fit_x.T @ vectors, vectors.T @ fit_y
+    else:
+        values, vectors = torch.linalg.eigh(fit_x.T @ fit_x)
+        left, right = held_x @ vectors, vectors.T @ (fit_x.T @ fit_y)
+    return torch.stack([F.mse_loss(left / (values.clamp(min=0) + ridge) @ right, held_y) for ridge in RIDGES])
+
+
+class RandomRidgeHead(nn.Module):
+    """The sums it keeps do not depend on the order of tasks, so it equals joint ridge regression."""
+
+    projection: Tensor
+    weight: Tensor
+
+    def __init__(self, features: int, width: int) -> None:
+        super().__init__()
+        self.register_buffer("projection", torch.randn(features, width))
+        self.register_buffer("weight", torch.empty(width, 0))
+        # Not buffers, because they are float64, which not every device has.
+        self.gram = torch.zeros(width, width, dtype=torch.float64)
+        self.correlation = torch.zeros(width, 0, dtype=torch.float64)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return F.relu(features @ self.projection) @ self.weight
+
+    def update(
+        self, features: Tensor, labels: Tensor, classes: int, ridge: float | None, generator: torch.Generator
+    ) -> None:
+        """Take in a task. Without a `ridge`, choose the one that does best on a fifth of this task."""
+        device = features.device if features.is_cuda else torch.device("cpu")
+        hidden = F.relu(features @ self.projection).to(device).double()
+        targets = F.one_hot(labels.to(device), classes).double()
+        if ridge is None:
+            order, cut = torch.randperm(len(hidden), generator=generator), int(FITTING_SHARE * len(hidden))
+            fitting, held = order[:cut], order[cut:]
+            errors = (
+                validation_errors(hidden[fitting], targets[fitting], hidden[held], targets[held])
+                if cut
+                else None
+            )
+            ridge = 1.0 if errors is None else RIDGES[int(errors.argmin())]
+        self.gram = self.gram.to(device) + hidden.T @ hidden
+        self.correlation = (
+            F.pad(self.correlation.to(device), (0, classes - self.correlation.shape[1])) + hidden.T @ targets
+        )
+        regularised = self.gram.clone()
+        regularised.diagonal().add_(ridge)
+        self.weight = (
+            torch.linalg.solve(regularised, self.correlation).float().to(features.device).contiguous()
+        )
+
+    def get_extra_state(self) -> list[Tensor]:
+        return [self.gram, self.correlation]
+
+    def set_extra_state(self, state: list[Tensor]) -> None:
+        self.gram, self.correlation = state
