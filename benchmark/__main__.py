@@ -1,0 +1,6 @@
+"""`python -m clbench`."""
+
+from clbench.cli.app import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,92 @@
+"""`clbench.analyze`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from clbench import files
+from clbench.api.command import command
+from clbench.errors import InputError, RunError
+from clbench.inspection.study import has_every_checkpoint, study
+from clbench.leaderboard.analysis_page import write_analysis
+from clbench.learning.checkpoints import SnapshotPolicy, task_checkpoint
+from clbench.learning.randomness import globals_restored
+from clbench.progress import show_messages
+from clbench.protocol.benchmark import Benchmark
+from clbench.results.analysis import Studies, Study
+from clbench.runner.execute import Executor, known_tuning_logs
+from clbench.runner.job import Job
+from clbench.runner.method_loader import MethodName, load_method
+from clbench.runner.plan import Workplace, prepare
+from clbench.runner.request import Target
+
+ANALYSIS_FOLDER = "analysis"
+
+
+@dataclass(frozen=True)
+class Analysis:
+    studies: list[Study]
+    """One for each benchmark."""
+    page: Path
+    """The plots. The figures lie beside it, in a JSON file of the same name."""
+
+
+def analyze(
+    method: MethodName | Sequence[MethodName],
+    *,
+    suite: str | None = None,
+    benchmark: str | Path | Benchmark | None = None,
+    data: str | Path | None = None,
+    tasks: int | None = None,
+    backbone: str | Path | None = None,
+    seed: int | None = None,
+    settings: Mapping[str, Any] | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    limit: int | None = None,
+    data_root: str | Path | None = None,
+    out: str | Path = "runs",
+    device: str | None = None,
+    joint: MethodName = "joint",
+) -> Analysis:
+    """The linear probe after each task, and CKA with pre-trained and jointly trained features.
+
+    Runs that kept their checkpoints are reused; the others are trained, and keep theirs.
+    """
+    typed = command("analyze", locals())
+    show_messages()
+    out, given = Path(out).expanduser(), settings or {}
+    comparison = load_method(joint)
+    if comparison.cls.sees != "all":
+        raise InputError(
+            f"{comparison.name} does not train on all tasks at once. Give --joint a method that does."
+        )
+    target = Target(suite, benchmark, data, tasks, backbone, overrides or {}, limit)
+    plan = prepare(method, target, Workplace(files.data_root(data_root), out, device), [given], seed)
+    for setup in plan.setups:
+        for loaded in [comparison, *plan.methods]:
+            plan.add(setup, loaded, given, plan.seeds_of(setup)[0])
+    plan.check()
+    jobs = [_with_checkpoints(job) for job in plan.jobs]
+    results = Executor(plan.device, typed, SnapshotPolicy(keep=True), known_tuning_logs(out)).run_all(jobs)
+    if failed := [result.method for result in results if result.status == "failed"]:
+        raise RunError(f"Nothing was analysed, because these runs failed: {', '.join(failed)}.")
+    if incomplete := [str(job.folder) for job in jobs if not has_every_checkpoint(job)]:
+        raise RunError(
+            f"Checkpoints were removed from {', '.join(incomplete)}. Delete that, and run this again."
+        )
+
+    studies = []
+    with globals_restored():
+        for setup in plan.setups:
+            joint_job, *others = (job for job in jobs if job.setup is setup)
+            studies.append(study(joint_job, others, plan.device))
+    page = out / ANALYSIS_FOLDER / f"analysis-{files.fingerprint([job.id for job in jobs])[:8]}.html"
+    files.write_text(page.with_suffix(".json"), Studies(studies=studies).model_dump_json(indent=1) + "\n")
+    return Analysis(studies, write_analysis(studies, page))
+
+
+def _with_checkpoints(job: Job) -> Job:
+    """A run that has already dropped checkpoints is repeated aside, so that its result stays as it is."""
+    usable = job.state() == "to run" or task_checkpoint(job.checkpoint_folder, 0).exists()
+    return job if usable else replace(job, out=job.out / ANALYSIS_FOLDER / "runs")

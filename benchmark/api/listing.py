@@ -1,0 +1,42 @@
+"""`clbench.list_methods` and its kin. None imports torch, and none runs a plug-in."""
+
+from typing import Any
+
+from clbench.backbones.catalog import BACKBONES
+from clbench.protocol import registry
+from clbench.runner import method_registry
+
+Listing = list[dict[str, Any]]
+
+
+def list_methods() -> Listing:
+    return [
+        {"name": entry.name, "origin": entry.origin, "description": entry.description}
+        for entry in method_registry.methods().values()
+    ]
+
+
+def list_add_ons() -> Listing:
+    return [
+        {"name": entry.name, "description": entry.description} for entry in method_registry.add_ons().values()
+    ]
+
+
+def list_benchmarks() -> Listing:
+    return [benchmark.model_dump(mode="json") for benchmark in registry.benchmarks().values()]
+
+
+def list_suites() -> Listing:
+    return [suite.model_dump(mode="json") for suite in registry.suites().values()]
+
+
+def list_backbones() -> Listing:
+    return [
+        {
+            "name": name,
+            "recorded_as": info.name,
+            "pretraining": info.pretraining,
+            "description": info.description,
+        }
+        for name, info in BACKBONES.items()
+    ]

@@ -1,0 +1,81 @@
+"""The `clbench` command. Each command imports its heavy parts itself, so that --help is instant."""
+
+import errno
+import logging
+import sys
+from collections.abc import Callable
+from functools import wraps
+from importlib.metadata import version
+from typing import Annotated, Any
+
+import typer
+
+from clbench.api.command import typed_as
+from clbench.cli import data, leaderboard, listing, methods, run
+from clbench.errors import InputError, RunError
+from clbench.progress import show_messages
+
+EXIT_FAILED, EXIT_BAD_INPUT, EXIT_INTERRUPTED = 1, 2, 130
+
+log = logging.getLogger(__name__)
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+data_app = typer.Typer(no_args_is_help=True, help="Check for, or download, data sets and weights.")
+
+
+def _reporting_errors(command: Callable[..., None]) -> Callable[..., None]:
+    @wraps(command)
+    def guarded(**options: Any) -> None:
+        show_messages()
+        try:
+            command(**options)
+        except InputError as error:
+            log.error("%s", error)
+            raise typer.Exit(EXIT_BAD_INPUT) from None
+        except RunError as error:
+            log.error("%s", error)
+            raise typer.Exit(EXIT_FAILED) from None
+        except OSError as error:
+            if error.errno == errno.EPIPE:
+                raise
+            log.error("%s. Finished work is kept: mend that, then run the same command again.", error)
+            raise typer.Exit(EXIT_FAILED) from None
+        except KeyboardInterrupt:
+            log.info("Interrupted. Run the same command again to continue from the last snapshot.")
+            raise typer.Exit(EXIT_INTERRUPTED) from None
+
+    return guarded
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"clbench {version('clbench')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
+) -> None:
+    """Benchmarks for continual learning with pre-trained vision models."""
+
+
+_COMMANDS: list[tuple[typer.Typer, str, Callable[..., None]]] = [
+    (app, "run", run.run),
+    (app, "list", listing.list_),
+    (app, "leaderboard", leaderboard.leaderboard),
+    (app, "new-method", methods.new_method),
+    (app, "check", methods.check),
+    (app, "tune", methods.tune),
+    (app, "analyze", methods.analyze),
+    (data_app, "check", data.check),
+    (data_app, "fetch", data.fetch),
+]
+for _group, _name, _command in _COMMANDS:
+    _group.command(_name)(_reporting_errors(_command))
+app.add_typer(data_app, name="data")
+
+
+def main(arguments: list[str] | None = None) -> None:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    with typed_as(arguments):
+        app(arguments, prog_name="clbench")

@@ -1,0 +1,44 @@
+"""`clbench data check` and `clbench data fetch`."""
+
+from typing import TYPE_CHECKING
+
+import typer
+
+import clbench
+from clbench.cli import options
+
+if TYPE_CHECKING:
+    from clbench.api.data import Resource
+
+
+def check(
+    suite: options.Suite = None,
+    benchmark: options.Benchmark = None,
+    data: options.Data = None,
+    backbone: options.Backbone = None,
+    data_root: options.DataRoot = None,
+) -> None:
+    """Find and read the data and weights that a run needs, without using the network."""
+    _report(
+        clbench.check_data(
+            suite=suite, benchmark=benchmark, data=data, backbone=backbone, data_root=data_root
+        )
+    )
+
+
+def fetch(
+    suite: options.Suite = None,
+    benchmark: options.Benchmark = None,
+    backbone: options.Backbone = None,
+    data_root: options.DataRoot = None,
+) -> None:
+    """Download the data and weights that a run needs, so that the run needs no network."""
+    _report(clbench.fetch_data(suite=suite, benchmark=benchmark, backbone=backbone, data_root=data_root))
+
+
+def _report(resources: list["Resource"]) -> None:
+    for resource in resources:
+        detail = resource.detail.replace("\n", "\n" + " " * 9)
+        print(f"{resource.state:<8} {resource.name} ({resource.kind})\n         {detail}")
+    if not all(resource.usable for resource in resources):
+        raise typer.Exit(1)

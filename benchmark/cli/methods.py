@@ -1,0 +1,135 @@
+"""The commands for writing a method: `new-method`, `check`, `tune` and `analyze`."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+import clbench
+from clbench.cli import options
+from clbench.cli.output import print_table
+
+
+def new_method(name: Annotated[str, typer.Argument(help="The method's name, such as my_method.")]) -> None:
+    """Write NAME.py: a small working method to start from."""
+    path = shlex.quote(str(clbench.new_method(name)))
+    print(f"Wrote {path}. Edit it, then:\n  clbench check {path}\n  clbench run --method {path} --suite demo")
+
+
+def check(
+    method: Annotated[str, typer.Argument(help="A name, FILE.py[:Class], or NAME+align.")],
+    settings: options.Settings = None,
+    backbone: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Default: tiny-resnet, or tiny-vit if the method needs a ViT."),
+    ] = None,
+) -> None:
+    """Check in seconds, on a tiny model, that a method keeps the rules."""
+    findings = clbench.check(method, settings=options.parse_pairs("--set", settings), backbone=backbone)
+    for finding in findings:
+        print(f"{finding.outcome:<8} {finding.rule}")
+        if finding.advice:
+            print("\n".join(f"         {line}" for line in finding.advice.splitlines()))
+    if any(finding.outcome != "passed" for finding in findings):
+        raise typer.Exit(1)
+
+
+def tune(
+    method: options.OneMethod,
+    search: Annotated[
+        list[str], typer.Option(metavar="KEY=VALUES", help="KEY=A,B,C, or KEY=LOW:HIGH, or KEY=LOW:HIGH:log.")
+    ],
+    suite: options.Suite = None,
+    benchmark: options.Benchmark = None,
+    data: options.Data = None,
+    tasks: options.Tasks = None,
+    trials: Annotated[int, typer.Option(help="The budget: at most this many trials.")] = 8,
+    strategy: Annotated[Literal["grid", "random"], typer.Option(help="How trials are chosen.")] = "grid",
+    first_tasks: Annotated[int | None, typer.Option(help="End each trial after this many tasks.")] = None,
+    backbone: options.Backbone = None,
+    seed: options.Seed = None,
+    settings: options.Settings = None,
+    overrides: options.Overrides = None,
+    limit: options.Limit = None,
+    data_root: options.DataRoot = None,
+    out: options.Out = Path("runs"),
+    device: options.Device = None,
+) -> None:
+    """Search a method's settings on a fifth of the training data. Test data is never loaded."""
+    from clbench.results.ranking import describe_settings
+
+    tuning = clbench.tune(
+        method,
+        search=options.parse_pairs("--search", search),
+        suite=suite,
+        benchmark=benchmark,
+        data=data,
+        tasks=tasks,
+        trials=trials,
+        strategy=strategy,
+        first_tasks=first_tasks,
+        backbone=backbone,
+        seed=seed,
+        settings=options.parse_pairs("--set", settings),
+        overrides=options.parse_pairs("--override", overrides),
+        limit=limit,
+        data_root=data_root,
+        out=out,
+        device=device,
+    )
+    rows = [
+        [describe_settings(trial.settings), "failed" if trial.score is None else f"{trial.score:.1f}"]
+        for trial in tuning.log.trials
+    ]
+    print_table(["Trial", "Validation accuracy"], rows, numbers=["Validation accuracy"])
+    if tuning.log.best is None:
+        print("Every trial failed.")
+        raise typer.Exit(1)
+    print(f"Best: {describe_settings(tuning.log.best)}")
+    print(f"To use it, add to clbench run: --tuned {shlex.quote(str(tuning.path))}")
+
+
+def analyze(
+    method: options.Methods,
+    suite: options.Suite = None,
+    benchmark: options.Benchmark = None,
+    data: options.Data = None,
+    tasks: options.Tasks = None,
+    backbone: options.Backbone = None,
+    seed: options.Seed = None,
+    settings: options.Settings = None,
+    overrides: options.Overrides = None,
+    limit: options.Limit = None,
+    data_root: options.DataRoot = None,
+    out: options.Out = Path("runs"),
+    device: options.Device = None,
+    joint: Annotated[
+        str, typer.Option(metavar="NAME", help="The jointly trained method to compare with.")
+    ] = "joint",
+) -> None:
+    """Probe the features after each task, and compare them by CKA with pre-trained and joint ones."""
+    analysis = clbench.analyze(
+        method,
+        suite=suite,
+        benchmark=benchmark,
+        data=data,
+        tasks=tasks,
+        backbone=backbone,
+        seed=seed,
+        settings=options.parse_pairs("--set", settings),
+        overrides=options.parse_pairs("--override", overrides),
+        limit=limit,
+        data_root=data_root,
+        out=out,
+        device=device,
+        joint=joint,
+    )
+    from clbench.leaderboard.analysis_page import analysis_table
+
+    for study in analysis.studies:
+        table = analysis_table(study)
+        print(f"{study.benchmark} on {study.backbone}, seed {study.seed}")
+        print_table(list(table.columns), table.to_numpy().tolist(), numbers=list(table.columns[1:]))
+        print()
+    print(f"Plots: {analysis.page}")

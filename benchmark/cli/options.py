@@ -1,0 +1,82 @@
+"""Options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from clbench.errors import InputError
+
+_WHAT, _CUSTOM, _WHERE = "What to run", "Changes that make a run custom", "Where and how"
+
+Methods = Annotated[
+    str,
+    Option(
+        "--method", metavar="NAME[,...]", help="Names, FILE.py[:Class], or NAME+align.", rich_help_panel=_WHAT
+    ),
+]
+OneMethod = Annotated[
+    str,
+    Option("--method", metavar="NAME", help="A name, FILE.py[:Class], or NAME+align.", rich_help_panel=_WHAT),
+]
+Suite = Annotated[
+    str | None, Option(metavar="NAME", help="See `clbench list suites`.", rich_help_panel=_WHAT)
+]
+Benchmark = Annotated[
+    str | None, Option(metavar="NAME", help="A benchmark's name, or a TOML file.", rich_help_panel=_WHAT)
+]
+Data = Annotated[
+    Path | None,
+    Option(help="Your own images: class folders, or a CSV of paths and labels.", rich_help_panel=_WHAT),
+]
+Tasks = Annotated[int | None, Option(help="How many tasks to split --data into.", rich_help_panel=_WHAT)]
+Backbone = Annotated[
+    str | None,
+    Option(metavar="NAME|FILE", help="Instead of the benchmark's own backbone.", rich_help_panel=_WHAT),
+]
+Seeds = Annotated[
+    str | None, Option(metavar="N[,...]", help="Instead of the benchmark's own seeds.", rich_help_panel=_WHAT)
+]
+Seed = Annotated[int | None, Option(help="Instead of the benchmark's first seed.", rich_help_panel=_WHAT)]
+Settings = Annotated[
+    list[str] | None,
+    Option("--set", metavar="KEY=VALUE", help="A method's setting, such as epochs=5.", rich_help_panel=_WHAT),
+]
+Overrides = Annotated[
+    list[str] | None,
+    Option(
+        "--override",
+        metavar="KEY=VALUE",
+        help="What the benchmark fixes, such as image_size=32.",
+        rich_help_panel=_CUSTOM,
+    ),
+]
+Limit = Annotated[
+    int | None, Option(help="Keep this many training and test images of each class.", rich_help_panel=_CUSTOM)
+]
+DataRoot = Annotated[
+    Path | None,
+    Option(
+        help="The folder of data sets. Default: $CLBENCH_DATA, or the user's cache.", rich_help_panel=_WHERE
+    ),
+]
+Out = Annotated[Path, Option(help="The folder for results.", rich_help_panel=_WHERE)]
+Device = Annotated[
+    str | None,
+    Option(
+        metavar="NAME", help="cuda, cuda:N, mps or cpu. Default: the first there is.", rich_help_panel=_WHERE
+    ),
+]
+
+
+def parse_pairs(option: str, pairs: list[str] | None) -> dict[str, str]:
+    values: dict[str, str] = {}
+    for pair in pairs or []:
+        key, _, value = (part.strip() for part in pair.partition("="))
+        if not key or not value:
+            raise InputError(f"{option} takes KEY=VALUE, not {pair!r}.")
+        if "=" in value:
+            raise InputError(f"{option} takes one KEY=VALUE, not {pair!r}. Repeat {option} for each.")
+        if values.setdefault(key.replace("-", "_"), value) != value:
+            raise InputError(f"{option} gives {key} two values. Keep one.")
+    return values

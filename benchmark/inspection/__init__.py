@@ -1,0 +1,1 @@
+"""Looking inside methods: the conformance check, probes and feature similarity."""

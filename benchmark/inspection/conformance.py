@@ -1,0 +1,194 @@
+"""The rules that every method must keep, tried on a stream small enough to run several times."""
+
+import itertools
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from clbench.inspection.hidden_state import image_buffers, plain_attributes, unsaved_arrays
+from clbench.learning.checkpoints import Checkpoints, SnapshotPolicy
+from clbench.learning.memory import MemoryLimitError
+from clbench.learning.state import digest
+from clbench.protocol.benchmark import Benchmark, Pipeline
+from clbench.runner.evaluate import is_batch_independent, logits_for
+from clbench.runner.incremental import IncrementalRun
+from clbench.runner.job import Job
+
+BENCHMARK = Benchmark(
+    name="conformance",
+    dataset="digits",
+    tasks=3,
+    task_sizes=(3, 1, 2),
+    class_order=(4, 0, 7, 1, 3, 6),
+    train_per_class=9,
+    test_per_class=4,
+    input=Pipeline(image_size=16, min_crop_area=0.5, test_crop=1),
+    seeds=(1993,),
+    backbone="tiny-resnet",
+    recipe={"backbone_lr": 1e-3, "head_lr": 1e-2},
+    scratch={"lr": 1e-2},
+)
+SMALL_SETTINGS = {"epochs": 2, "batch_size": 8, "memory_size": 12}
+STEPS_BETWEEN_INTERRUPTIONS = 5
+
+UNEVEN = "Tasks of 3, 1 and 2 classes run"
+MEMORY = "Memory stays within memory_size"
+BATCH = "An image's prediction does not depend on its batch"
+EVALUATION = "Evaluation leaves the state unchanged"
+VISIBLE = "All that is carried between tasks is in the state"
+SEED = "One seed gives one result"
+REBUILT = "Rebuilt from its checkpoints, the method continues identically"
+RULES = (UNEVEN, MEMORY, BATCH, EVALUATION, VISIBLE, SEED, REBUILT)
+
+_KEEP_IN_STATE = (
+    "Keep old images in a clbench.Memory, tensors in buffers (self.register_buffer in __init__), and other "
+    "values in get_extra_state and set_extra_state. What only one task needs belongs in a local variable "
+    "of learn."
+)
+
+
+@dataclass(frozen=True)
+class Finding:
+    rule: str
+    outcome: Literal["passed", "failed", "skipped"]
+    advice: str = ""
+
+
+class _Interruption(BaseException):
+    """Stands for a kill, so a method's `except Exception` must not catch it."""
+
+
+class _InterruptingCheckpoints(Checkpoints):
+    def _save(self, path: Path, content: dict[str, Any]) -> None:
+        super()._save(path, content)
+        raise _Interruption
+
+
+class Inspection:
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self._failures: dict[str, str] = {}
+        self._folders = (job.out / str(number) for number in itertools.count())
+
+    def findings(self) -> list[Finding]:
+        tried: tuple[str, ...] = ()
+        rule = UNEVEN
+        try:
+            watched = self._watched_run()
+            tried, rule = (UNEVEN, MEMORY, BATCH, EVALUATION, VISIBLE), SEED
+            # The watched run evaluated more often, which only a method that learns from it would notice.
+            if EVALUATION not in self._failures:
+                self._check_seed(watched)
+                tried, rule = (*tried, SEED), REBUILT
+            if SEED in tried and SEED not in self._failures:
+                self._check_rebuilt(watched)
+                tried = RULES
+        except Exception as error:
+            self._failures[MEMORY if isinstance(error, MemoryLimitError) else rule] = self.job.method.explain(
+                error
+            )
+        return [
+            Finding(rule, "failed", self._failures[rule])
+            if rule in self._failures
+            else Finding(rule, "passed" if rule in tried else "skipped")
+            for rule in RULES
+        ]
+
+    def _new_run(self, checkpoints: Checkpoints | None = None) -> IncrementalRun:
+        checkpoints = checkpoints or Checkpoints(next(self._folders), SnapshotPolicy())
+        return IncrementalRun(self.job, torch.device("cpu"), checkpoints, next(self._folders))
+
+    def _watched_run(self) -> IncrementalRun:
+        run = self._new_run()
+        constants = unsaved_arrays(run.method)
+        for index in range(len(run.stages)):
+            run.learn(index)
+            hidden = [
+                name for name, content in unsaved_arrays(run.method).items() if constants.get(name) != content
+            ]
+            if hidden:
+                self._failures[VISIBLE] = (
+                    f"{', '.join(hidden)} holds data outside the state_dict, so a resumed run would lose it "
+                    f"and the byte count misses it. {_KEEP_IN_STATE}"
+                )
+            if stored := image_buffers(run.method, self.job.setup.pipeline.size):
+                self._failures[MEMORY] = f"{', '.join(stored)} holds images. Keep them in a clbench.Memory."
+            self._check_evaluation(run, index)
+        return run
+
+    def _check_evaluation(self, run: IncrementalRun, index: int) -> None:
+        before = _state(run)
+        run.score(index)
+        logits = _logits(run, index)
+        after = _state(run)
+        changed = [name for name in before | after if before.get(name) != after.get(name)]
+        if changed or not torch.equal(logits, _logits(run, index)):
+            what = ", ".join(changed[:3]) if changed else "the logits of the next evaluation"
+            self._failures[EVALUATION] = (
+                f"Evaluating changed {what}. That is learning from test data. Update things only in learn, "
+                "and in forward, embed and the head only `if self.training`."
+            )
+        elif not is_batch_independent(run.method, _varied_batch(run)):
+            self._failures[BATCH] = (
+                "An image's logits differ alone and in a batch, so the other test images can leak its "
+                "task. In forward, embed and the head, make every choice per image: no vote, mean, mode or "
+                "statistics over dimension 0, and no random draws."
+            )
+
+    def _check_seed(self, first: IncrementalRun) -> None:
+        second = self._new_run()
+        second.learn_remaining()
+        if _outcome(second) != _outcome(first):
+            self._failures[SEED] = (
+                "Two runs with one seed ended differently. Draw from task.generator(purpose), "
+                "batch.random(purpose) or the global generators, which clbench seeds; not from an unseeded "
+                "generator or the clock. Keep nothing in globals or class attributes."
+            )
+
+    def _check_rebuilt(self, unbroken: IncrementalRun) -> None:
+        folder, policy = next(self._folders), SnapshotPolicy(steps=STEPS_BETWEEN_INTERRUPTIONS)
+        while True:
+            run = self._new_run(_InterruptingCheckpoints(folder, policy))
+            with suppress(_Interruption):
+                run.resume()
+                run.learn_remaining()
+                break
+        if _outcome(run) != _outcome(unbroken):
+            kept, rebuilt = plain_attributes(unbroken.method), plain_attributes(run.method)
+            plain = (bool, int, float, str, list, dict, tuple, set)
+            lost = [
+                n
+                for n, value in kept.items()
+                if isinstance(value, plain) and repr(rebuilt.get(n)) != repr(value)
+            ]
+            suspects = f" These were lost: {', '.join(lost[:5])}." if lost else ""
+            self._failures[REBUILT] = (
+                f"Stopped and rebuilt from its checkpoints, the method ended differently.{suspects} "
+                f"{_KEEP_IN_STATE} A loss given to fit must not change local variables either."
+            )
+
+
+def _state(run: IncrementalRun) -> dict[str, str]:
+    saved = {f"self.{name}": digest(value) for name, value in run.method.state_dict().items()}
+    return saved | unsaved_arrays(run.method)
+
+
+def _logits(run: IncrementalRun, index: int) -> Tensor:
+    return logits_for(run.lesson(index), run.stream.test)
+
+
+def _outcome(run: IncrementalRun) -> str:
+    state = dict(sorted(run.method.state_dict().items()))
+    return digest([state, run.predictions, _logits(run, len(run.stages) - 1)])
+
+
+def _varied_batch(run: IncrementalRun) -> Tensor:
+    """Test images and loud noise. A barely trained model treats digits alike, which would hide a vote."""
+    images = run.transform.plain(run.stream.test.read(range(0, len(run.stream.test), 2)))
+    generator = torch.Generator().manual_seed(0)
+    tints = 4 * torch.randn(len(images), 3, 1, 1, generator=generator)
+    return torch.cat([images, tints + tints.flip(1) * torch.randn(images.shape, generator=generator)])

@@ -1,0 +1,66 @@
+"""Rankings as tables of text, the same in the terminal and on the page."""
+
+import pandas as pd
+
+from clbench.results.ranking import Entry, Ranking
+
+_METRICS = {"Last-Acc": "last_acc", "Inc-Acc": "inc_acc", "Forgetting": "forgetting"}
+SCORE_COLUMNS = ("vs. scratch", *_METRICS)
+GAP = "-"
+
+
+def ranking_table(ranking: Ranking) -> pd.DataFrame:
+    """Best first, with the scratch reference last."""
+    rows = [
+        _row(entry, str(place), entry.label) if entry.batch_independent else _unranked(entry)
+        for place, entry in enumerate(ranking.entries, 1)
+    ]
+    if ranking.reference:
+        rows.append(_row(ranking.reference, "", f"{ranking.reference.label} (reference)"))
+    return pd.DataFrame(rows)
+
+
+def reference_note(ranking: Ranking) -> str:
+    if ranking.reference is None:
+        return "No scratch reference yet, so no relative scores: run again without --no-reference."
+    runs = len(ranking.reference.runs)
+    source = "one local run" if runs == 1 else f"the mean of {runs} local runs"
+    accuracy = ranking.reference.accuracy
+    return f"Relative to {ranking.example.architecture} from scratch: {accuracy:.1f}% ({source})."
+
+
+def _unranked(entry: Entry) -> dict[str, str]:
+    return _row(entry, "", f"{entry.label} (unranked: depends on the test batch)")
+
+
+def _row(entry: Entry, place: str, label: str) -> dict[str, str]:
+    return {
+        "Rank": place,
+        "Method": label,
+        "Seeds": str(len(entry.runs)),
+        "vs. scratch": GAP if entry.relative is None else f"{entry.relative:+.1%}",
+        **{column: _mean_and_spread(entry.metric(name)) for column, name in _METRICS.items()},
+        "Time": _duration(entry.cost("seconds")),
+        "Compute": _scaled(entry.cost("flops"), "FLOP"),
+        "State": _scaled(entry.cost("state_bytes"), "B"),
+    }
+
+
+def _mean_and_spread(value: tuple[float, float | None] | None) -> str:
+    if value is None:
+        return GAP
+    mean, spread = value
+    return f"{mean:.1f}" if spread is None else f"{mean:.1f} ± {spread:.1f}"
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
+
+
+def _scaled(amount: float, unit: str) -> str:
+    prefixes = ["", "k", "M", "G", "T", "P", "E"]
+    while amount >= 999.5 and len(prefixes) > 1:
+        amount, prefixes = amount / 1000, prefixes[1:]
+    return f"{amount:.3g} {prefixes[0]}{unit}"
