@@ -17,6 +17,7 @@ from clbench.progress import progress_bar
 ANSWER_SECONDS = 5.0
 STALL_SECONDS = 60.0
 CHUNK_BYTES = 1 << 20
+TRANSFER_ERRORS = (OSError, HTTPException)
 
 _HEADERS = {"User-Agent": "clbench"}  # some hosts refuse urllib's own
 
@@ -35,14 +36,15 @@ def download_file(url: str, target: Path, *, checksum: str | None = None, advice
             if not target.is_file():  # another process may have fetched it while we waited
                 if not host_answers(url):
                     raise OSError("the server does not answer; is this machine offline?")
-                _fetch(url, target, checksum)
-    except (OSError, HTTPException) as error:
+                fetch_checked(url, target, checksum)
+    except TRANSFER_ERRORS as error:
         advice = advice or f"Download it some other way and save it as {target}."
         raise MissingError(f"Could not download {url}: {error}\n{advice}") from error
     return target
 
 
-def _fetch(url: str, target: Path, checksum: str | None) -> None:
+def fetch_checked(url: str, target: Path, checksum: str | None) -> None:
+    """`download_file` for a caller that holds its own lock and words its own advice."""
     partial = target.with_name(f".{target.name}.part")
     algorithm, _, expected = (checksum or "").rpartition(":")
     try:
@@ -86,7 +88,7 @@ def host_answers(url: str) -> bool:
             refusal.close()
             if refusal.code in (502, 503, 504):  # a proxy that cannot get through
                 return
-        except (OSError, HTTPException):
+        except TRANSFER_ERRORS:
             return
         answered.set()
 
