@@ -132,7 +132,7 @@ class Inspection:
                 f"Evaluating changed {what}. That is learning from test data. Update things only in learn, "
                 "and in forward, embed and the head only `if self.training`."
             )
-        elif not is_batch_independent(run.method, _varied_batch(run)):
+        elif not _ignores_its_batch(run):
             self._failures[BATCH] = (
                 "An image's logits differ alone and in a batch, so the other test images can leak its "
                 "task. In forward, embed and the head, make every choice per image: no vote, mean, mode or "
@@ -186,9 +186,20 @@ def _outcome(run: IncrementalRun) -> str:
     return digest([state, run.predictions, _logits(run, len(run.stages) - 1)])
 
 
-def _varied_batch(run: IncrementalRun) -> Tensor:
-    """Test images and loud noise. A barely trained model treats digits alike, which would hide a vote."""
-    images = run.transform.plain(run.stream.test.read(range(0, len(run.stream.test), 2)))
-    generator = torch.Generator().manual_seed(0)
-    tints = 4 * torch.randn(len(images), 3, 1, 1, generator=generator)
-    return torch.cat([images, tints + tints.flip(1) * torch.randn(images.shape, generator=generator)])
+def _ignores_its_batch(run: IncrementalRun) -> bool:
+    """Tried twice: a barely trained model gives all images one answer, which would hide a vote."""
+    images = run.transform.plain(run.stream.test.read(range(len(run.stream.test))))
+    if not is_batch_independent(run.method, images):
+        return False
+    noise = torch.randn(images.shape, generator=torch.Generator().manual_seed(0))
+    with run.method.backbone.register_forward_hook(_spread_features):
+        return is_batch_independent(run.method, noise)
+
+
+def _spread_features(_: object, inputs: tuple[Any, ...], features: Any) -> Any:
+    """Add a loud function of each image alone, so that images choose different classes and prompts."""
+    if not (inputs and isinstance(features, Tensor) and features.ndim == 2):
+        return features
+    pixels = inputs[0].flatten(1)
+    projection = torch.randn(pixels.shape[1], features.shape[1], generator=torch.Generator().manual_seed(0))
+    return features + pixels @ projection

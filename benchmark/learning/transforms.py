@@ -82,8 +82,8 @@ class Transform:
         shape = _crop_shape(height, width, self.pipeline.min_crop_area, shape_draws)
         if shape is None:
             narrowest, widest = ASPECT_RATIOS
-            shape = min(height, round(width / narrowest)), min(width, round(height * widest))
-            down = across = 0.5
+            rows, columns = min(height, round(width / narrowest)), min(width, round(height * widest))
+            return Span((height - rows) // 2, rows, size), Span((width - columns) // 2, columns, size)
         rows, columns = shape
         top, left = int(down * (height - rows + 1)), int(across * (width - columns + 1))
         return Span(top, rows, size), Span(left, columns, size)
