@@ -1,5 +1,7 @@
 import os
+import shlex
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import settings
@@ -24,3 +26,29 @@ def real_data():
     if not folder or not Path(folder).is_dir():
         pytest.skip("set CLBENCH_TEST_DATA to a folder that holds cifar100/ and photos/")
     return Path(folder)
+
+
+@pytest.fixture
+def lab(tmp_path):
+    from support.runs import Lab
+
+    return Lab(tmp_path)
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch):
+    """Run a command in this process, in an empty folder and offline. Gives its status and its output."""
+    from clbench.cli.app import main
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+
+    def cli(line):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main(shlex.split(line))
+        output = capsys.readouterr()
+        return SimpleNamespace(status=stop.value.code, out=output.out, err=output.err)
+
+    return cli

@@ -1,0 +1,53 @@
+import pytest
+
+import clbench
+from clbench.data.dataset import Dataset
+from clbench.results.store import find_results
+from clbench.results.tuning import logs_in
+from clbench.runner.method_registry import built_in_folder
+
+
+def tune(lab, method="finetune", **options):
+    return clbench.tune(method, benchmark=lab.benchmark, out=lab.out, device="cpu", **options)
+
+
+def test_tuning_never_loads_test_data(lab, monkeypatch):
+    loaded, load = [], Dataset.load
+    monkeypatch.setattr(
+        Dataset, "load", lambda self, split, side: loaded.append(split) or load(self, split, side)
+    )
+    log = tune(lab, search={"lr": "0.001,0.1"}, first_tasks=2).log
+    trial = clbench.read_result(next(lab.out.rglob("result.json")))
+
+    assert loaded == ["train"]
+    assert (log.tasks, trial.test_counts, trial.cost.train_images) == (2, [3 * 2, 2], 2 * 4 * 8)
+    assert find_results([lab.out]) == ([], [])
+
+
+def test_the_best_trial_wins_and_a_failed_one_is_logged(lab):
+    options = {"settings": {"epochs": 6}, "overrides": {"augmentation": "none"}}
+    log = tune(lab, "scratch", search={"lr": [1e-9, 1e30, 1e-2]}, **options).log
+    assert log.best == {"lr": 1e-2}
+    assert [trial.score is None for trial in log.trials] == [False, True, False]
+    assert "not finite" in log.trials[1].error
+
+
+def test_the_log_goes_with_the_results_that_use_it(lab):
+    tuning = tune(lab, search={"lr": "1e-3:1e-1:log"}, strategy="random", trials=3, settings={"epochs": 1})
+    (named,) = lab.run("finetune", tuned=tuning.path, out=lab.folder / "elsewhere").results
+    (typed,) = lab.run("finetune+align", settings=tuning.log.best).results
+
+    assert len(tuning.log.trials) == 3
+    assert (named.config["lr"], named.config["epochs"]) == (tuning.log.best["lr"], 1)
+    assert named.tuning == typed.tuning == [tuning.log]
+    assert lab.run("finetune").results[0].tuning == []
+    with pytest.raises(clbench.InputError, match="tuned finetune"):
+        lab.run("scratch", tuned=tuning.path)
+
+
+@pytest.mark.parametrize("log", logs_in(built_in_folder() / "tuning"), ids=lambda log: log.method)
+def test_built_in_defaults_are_the_winners_of_their_shipped_searches(log, cli):
+    report = clbench.run(log.method, benchmark=log.benchmark, dry_run=True, reference=False)
+    winner = max(log.trials, key=lambda trial: trial.score or 0)
+    assert winner.settings.items() <= report.plan.runs[0].config.items()
+    assert len(log.trials) <= 4

@@ -1,0 +1,151 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import save_file
+from sklearn.metrics import accuracy_score
+
+import clbench
+from clbench import InputError, Method, RunError, Settings
+from clbench.backbones.locate import locate_backbone
+from support.datasets import write_class_folders
+from support.runs import write
+
+
+def test_scores_can_be_recomputed_from_the_files(lab):
+    (folder,) = lab.run("slca").folders
+    result = json.loads((folder / "result.json").read_text())
+    labels, predictions = clbench.read_predictions(folder)
+    tasks = [[4, 0, 7], [1], [3, 6]]
+
+    assert sorted(path.name for path in folder.iterdir()) == ["predictions.npz", "result.json"]
+    assert (result["task_sizes"], result["test_counts"], result["custom"]) == ([3, 1, 2], [15, 5, 10], False)
+    assert labels.tolist() == np.repeat([0, 1, 3, 4, 6, 7], 5).tolist()
+    for learnt, row in enumerate(result["accuracy"]):
+        masks = [np.isin(labels, task) for task in tasks[: learnt + 1]]
+        assert row == pytest.approx([100 * accuracy_score(labels[m], predictions[learnt, m]) for m in masks])
+        assert (predictions[learnt, ~np.any(masks, axis=0)] == -1).all()
+    assert result["metrics"]["last_acc"] == pytest.approx(100 * accuracy_score(labels, predictions[-1]))
+    assert result["cost"]["train_images"] == 2 * 60
+    assert all(result["cost"][key] > 0 for key in ("seconds", "flops", "peak_memory_bytes", "state_bytes"))
+
+
+def test_the_reference_learns_the_digits(lab):
+    assert lab.run("scratch", overrides={"augmentation": "none", "flip": False}).results[0].score > 70
+
+
+class Spy(Method):
+    Config = Settings
+
+    def learn(self, task):
+        self.head.grow(len(task.classes))
+        self.tasks = [*getattr(self, "tasks", []), task]
+        self.labels, self.inputs = sorted(set(task.labels.tolist())), []
+
+    def embed(self, images):
+        self.inputs.append(images)
+        return self.backbone(images)
+
+
+class SeesEarlier(Spy):
+    sees = "earlier"
+
+
+def test_a_task_holds_only_what_the_method_declared_and_closes_afterwards(lab):
+    spy = lab.trained(Spy).method
+    assert spy.labels == [4, 5]
+    assert lab.trained(SeesEarlier, tasks=2).method.labels == [0, 1, 2, 3]
+    for use in (lambda task: task.features(), lambda task: task.select([0]).map(lambda batch: batch.images)):
+        with pytest.raises(RunError, match="after its learn"):
+            use(spy.tasks[0])
+
+
+def test_test_images_arrive_shuffled_across_tasks(lab):
+    run = lab.trained(Spy)
+    run.score(2)
+    canonical = run.transform.plain(run.stream.test.read(range(30))).flatten(1)
+    order = torch.cdist(torch.cat(run.method.inputs).flatten(1), canonical).argmin(dim=1).numpy()
+    assert sorted(order) == list(range(30))
+    assert np.count_nonzero(np.diff(run.stream.test.labels[order])) > 15
+
+
+def test_finished_runs_are_skipped_and_changed_ones_are_not(lab):
+    source = (
+        "from clbench.methods.ncm import NearestClassMean\nimport knob\nclass Mine(NearestClassMean): pass\n"
+    )
+    plugin, knob = write(lab.folder / "mine.py", source), write(lab.folder / "knob.py", "VALUE = 1")
+    first = lab.run(plugin).results[0]
+    assert lab.run(plugin).results == [first]
+
+    write(plugin, source + "# edited\n")
+    edited = lab.run(plugin).results[0]
+    write(knob, "VALUE = 22")
+    assert len({first.id, edited.id, lab.run(plugin).results[0].id}) == 3
+    assert lab.run("finetune").results[0].id != lab.run("finetune", settings={"lr": 0.1}).results[0].id
+
+
+def test_changed_data_or_weights_are_not_reused(lab):
+    photos, file = lab.folder / "photos", lab.folder / "weights.safetensors"
+    write_class_folders(photos)
+    state = locate_backbone("tiny-resnet", download=False).build(16, pretrained=True).net.state_dict()
+
+    def run_id():
+        save_file(state, file)
+        options = {"data": photos, "tasks": 2, "backbone": f"tiny-resnet={file}", "benchmark": None}
+        return lab.run("ncm", **options).results[0].id
+
+    ids = [run_id(), run_id()]
+    next(path for path in photos.rglob("*") if path.is_file()).unlink()
+    ids.append(run_id())
+    next(iter(state.values())).mul_(2)
+    ids.append(run_id())
+    assert ids[0] == ids[1]
+    assert len(set(ids)) == 3
+
+
+def test_a_diverging_run_fails_alone_and_is_tried_again(lab):
+    report = lab.run("finetune,ncm", settings={"lr": 1e30})
+    assert [result.status for result in report.results] == ["failed", "complete"]
+    assert "not finite" in clbench.read_result(report.folders[0]).error
+    assert "Failed runs" in report.page.read_text()
+    plan = lab.run("finetune,ncm", settings={"lr": 1e30}, dry_run=True).plan
+    assert [run.state for run in plan.runs] == ["to retry", "done"]
+
+
+def test_a_one_image_class_and_duplicate_images(lab):
+    photos = lab.folder / "photos"
+    write_class_folders(photos, classes=4, per_class=6)
+    lone, repeated, *_ = sorted(photos.iterdir())
+    for path in sorted(lone.iterdir())[1:]:
+        path.unlink()
+    original, *others = sorted(repeated.iterdir())
+    for path in others:
+        shutil.copy(original, path)
+    options = {"benchmark": None, "data": photos, "backbone": "tiny-resnet", "settings": {"epochs": 1}}
+
+    report = lab.run("slca,ncm,bic,ranpac", tasks=2, **options)
+    assert [(run.status, sum(run.test_counts), run.custom) for run in report.results] == [
+        ("complete", 3, True)
+    ] * 4
+    with pytest.raises(InputError, match=f"'{lone.name}'.* has no test images"):
+        lab.run("slca", tasks=4, **options)
+    with pytest.raises(InputError, match="5 tasks need at least 5 classes"):
+        lab.run("slca", tasks=5, **options)
+
+
+def test_a_run_leaves_the_callers_generators_alone(lab):
+    before = torch.get_rng_state(), np.random.get_state()[1].copy()
+    lab.run("slca")
+    assert torch.equal(torch.get_rng_state(), before[0])
+    assert (np.random.get_state()[1] == before[1]).all()
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@pytest.mark.parametrize(
+    "method", [entry["name"] for entry in clbench.list_methods() if entry["origin"] == "built-in"]
+)
+def test_every_method_runs_on_cuda(method, lab):
+    (result,) = lab.run(method, backbone="tiny-vit", device="cuda").results
+    assert (result.error, result.environment.device, result.checks.batch_independent) == (None, "cuda", True)
