@@ -37,9 +37,9 @@ def _row(entry: Entry, place: str, label: str) -> dict[str, str]:
     return {
         "Rank": place,
         "Method": label,
-        "Seeds": str(len(entry.runs)),
         "vs. scratch": GAP if entry.relative is None else f"{entry.relative:+.1%}",
         **{column: _mean_and_spread(entry.metric(name)) for column, name in _METRICS.items()},
+        "Seeds": str(len(entry.runs)),
         "Time": _duration(entry.cost("seconds")),
         "Compute": _scaled(entry.cost("flops"), "FLOP"),
         "State": _scaled(entry.cost("state_bytes"), "B"),

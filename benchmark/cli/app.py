@@ -1,6 +1,7 @@
 """The `clbench` command. Each command imports its heavy parts itself, so that --help is instant."""
 
 import errno
+import io
 import logging
 import sys
 from collections.abc import Callable
@@ -77,5 +78,8 @@ app.add_typer(data_app, name="data")
 
 def main(arguments: list[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # In an ASCII locale, a finished run must not end in an error over a name or a plus-minus sign.
+        sys.stdout.reconfigure(errors="replace")
     with typed_as(arguments):
         app(arguments, prog_name="clbench")

@@ -179,5 +179,5 @@ def _read(path: Path) -> dict[str, Any]:
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
-        advice = "Text needs straight quotes, and Windows paths single ones, as in 'C:\\photos'."
+        advice = "Use plain spaces and straight quotes; for a Windows path single ones, as in 'C:\\photos'."
         raise InputError(f"{path} is not valid TOML: {error}. {advice}") from None

@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 
@@ -97,6 +98,14 @@ def test_results_go_to_standard_output_and_a_key_reaches_those_that_have_it(cli,
     assert "after task" in done.err
     assert "after task" not in done.out
     assert (result.custom, result.environment.command.split()[:3]) == (False, ["clbench", "run", "--method"])
+
+
+def test_an_ascii_terminal_gets_its_table(lab):
+    command = [sys.executable, "-m", "clbench", "run", "--method", "ncm", "--benchmark", lab.benchmark]
+    environment = os.environ | {"PYTHONIOENCODING": "ascii"}
+    done = subprocess.run([*command, "--no-reference"], cwd=lab.folder, env=environment, capture_output=True)
+    assert done.returncode == 0, done.stderr
+    assert b"Last-Acc" in done.stdout
 
 
 def test_a_failed_run_exits_with_1(cli, lab):
