@@ -49,7 +49,9 @@ class BackboneSource:
     @cached_property
     def fingerprint(self) -> str:
         if self.weights:
-            return weights_digest(self.weights.path)
+            # A configuration file beside the weights can make them compute something else.
+            digest, options = weights_digest(self.weights.path), dict(self.weights.blueprint.options)
+            return fingerprint([digest, repr(sorted(options.items()))]) if options else digest
         return fingerprint([self.info.name, RANDOM_WEIGHTS_SEED])
 
     @property

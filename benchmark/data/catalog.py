@@ -69,3 +69,9 @@ _ALL = (
 )
 
 DATASETS: Mapping[str, DatasetInfo] = MappingProxyType({info.name: info for info in _ALL})
+
+KNOWN_IMAGES = {
+    ("cifar100", "train", 50_000): "4ba3af0602f3156ea71289b617fd109429237ac51ed9e137dd4835e62a595294",
+    ("cifar100", "test", 10_000): "a5968296e0930ee4f93a6e1f1452aadc552e719e2d284521d7397dc36968783f",
+}
+"""Fingerprints of whole splits. They come from a copy of the official files, so a mismatch only warns."""

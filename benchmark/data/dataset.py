@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from clbench.data.catalog import DATASETS
+from clbench.data.catalog import DATASETS, KNOWN_IMAGES
 from clbench.data.images import ImageSet
 from clbench.data.splits import Split
 from clbench.data.stores import count_streamed, load_decoded, load_streamed
@@ -69,13 +69,24 @@ class Dataset:
         images = (load_streamed if self.streamed else load_decoded)(self.splits[split], max_side, title)
         if not len(images):
             raise InputError(f"The {split} split of {self.location} has no images. Add them, or remove it.")
+        known = None if self.is_own else KNOWN_IMAGES.get((self.name, split, len(images)))
+        if known and images.fingerprint != known:
+            _log.warning(
+                "The %s images of %s are not those that clbench's own figures were measured on: they may be "
+                "re-compressed or relabelled. Runs on them are ranked apart.",
+                *(split, self.location),
+            )
         return images
 
 
-def warn_of_overlap(train: ImageSet, test: ImageSet) -> None:
-    """Warn if test images are also training images, whatever their names and labels."""
+def count_shared(train: ImageSet, test: ImageSet) -> int:
+    """Test images that are also training images, whatever their names and labels."""
     train_digests, test_digests = (np.ascontiguousarray(part.digests).view("S32") for part in (train, test))
-    if shared := int(np.isin(test_digests, train_digests).sum()):
+    return int(np.isin(test_digests, train_digests).sum())
+
+
+def warn_of_overlap(train: ImageSet, test: ImageSet) -> None:
+    if shared := count_shared(train, test):
         _log.warning(
             "%d of the %d test images %s also among the training images, which inflates accuracy. "
             "Remove the duplicates.",

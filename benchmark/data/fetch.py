@@ -45,6 +45,9 @@ def fetch(source: Source, root: Path) -> Dataset:
                 continue
             if target == places[1]:
                 shutil.rmtree(target, ignore_errors=True)
+            elif target.is_dir():
+                # It is empty, but Windows replaces no folder.
+                target.rmdir()
             partial.replace(target)
             if copy := best_copy(source, [target]):
                 for failure in failures:

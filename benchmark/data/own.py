@@ -9,6 +9,7 @@ from pathlib import Path
 from clbench.data.classes import some_of
 from clbench.data.dataset import Dataset, SplitName
 from clbench.data.folders import (
+    ENTRIES_TO_RECOGNISE,
     TEST_NAMES,
     TRAIN_NAMES,
     VAL_NAMES,
@@ -25,6 +26,7 @@ from clbench.errors import InputError
 # A set is streamed only if it exceeds both.
 MAX_DECODED_IMAGES = 20_000
 MAX_DECODED_FILE_BYTES = 512 << 20
+MAX_SPLITS = 4
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
 
 NamedFiles = list[tuple[str, str]]
@@ -52,6 +54,7 @@ def _read_folders(root: Path) -> dict[SplitName, NamedFiles]:
     others = set(subfolders(root)) - {*train, *held_out}
     # Beside `car` and `plane`, `train` is a class.
     if not train or (others and not (held_out and subfolders(train[0]))):
+        _check_classes_are_not_splits(root)
         return {"train": _read_classes(root)}
     test = [folder for folder in held_out if subfolders(folder)][:1]
     if unused := sorted(folder.name for folder in {*others, *held_out, *train[1:]} - set(test)):
@@ -61,6 +64,27 @@ def _read_folders(root: Path) -> dict[SplitName, NamedFiles]:
     if test:
         parts["test"] = _read_classes(test[0])
     return parts
+
+
+def _check_classes_are_not_splits(root: Path) -> None:
+    """Folders that hold the same sub-folders are more likely splits under other names than classes."""
+    folders = subfolders(root)
+    inner = [
+        {path.name for path in subfolders(folder, ENTRIES_TO_RECOGNISE)} for folder in folders[:MAX_SPLITS]
+    ]
+    shared = sorted(
+        {name for index, names in enumerate(inner) for name in names & set().union(*inner[:index])}
+    )
+    if len(shared) < 2 or len(folders) > MAX_SPLITS:
+        return
+    found = f"In {root}, the folders {some_of([folder.name for folder in folders])} hold {some_of(shared)}."
+    if any("train" in folder.name.lower() for folder in folders):
+        raise InputError(
+            f"{found} If they are splits, name them train and test. If they are classes, use a CSV."
+        )
+    _log.warning(
+        "%s The outer ones are taken as classes; if they are splits, name them train and test.", found
+    )
 
 
 def _read_classes(folder: Path) -> NamedFiles:

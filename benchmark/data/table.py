@@ -50,6 +50,8 @@ class _Row(NamedTuple):
 def read_table(table: Path) -> dict[SplitName, list[tuple[str, str]]]:
     """Each split's paths and class names. Without a split column, all are under "train"."""
     columns, rows = _find_table(table, _read_text(table))
+    if columns.split is None:
+        columns = columns._replace(split=_split_column_by_content(columns, rows))
     parts: dict[SplitName, dict[str, str]] = {}
     spellings: dict[str, str] = {}
     problems = []
@@ -121,6 +123,15 @@ def _header(row: _Row) -> _Columns | None:
 
     path, label = column(PATH_HEADERS), column(LABEL_HEADERS)
     return None if path is None or label is None else _Columns(path, label, column(SPLIT_HEADERS), len(names))
+
+
+def _split_column_by_content(columns: _Columns, rows: list[_Row]) -> int | None:
+    """Under any header, a column of train and test is the split. Ignoring it would train on test images."""
+    for column in sorted(set(range(columns.width)) - {columns.path, columns.label}):
+        splits = [_SPLITS.get(row.cell(column).lower()) for row in rows]
+        if "train" in splits and splits.count(None) < len(splits) / 2:
+            return column
+    return None
 
 
 def _parse(row: _Row, columns: _Columns, base: Path) -> tuple[SplitName, str, str]:

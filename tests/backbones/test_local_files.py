@@ -2,6 +2,7 @@ import argparse
 import hashlib
 import os
 import pickle
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -201,3 +202,13 @@ def test_fingerprint_is_the_sha256_and_is_cached_until_the_file_changes(state, t
         assert fingerprint() == hashlib.sha256(path.read_bytes()).hexdigest()
     monkeypatch.delattr(store, "file_digest")
     assert fingerprint() == hashlib.sha256(path.read_bytes()).hexdigest()
+
+
+def test_options_beside_the_weights_change_the_fingerprint(state, tmp_path):
+    save_file(state, tmp_path / "w.safetensors")
+    source = locate_backbone(f"tiny-vit={tmp_path / 'w.safetensors'}", download=False)
+    blueprints = [replace(source.weights.blueprint, options={"eps": eps}) for eps in (1e-6, 1e-6, 10)]
+    first, same, other = (
+        replace(source, weights=replace(source.weights, blueprint=b)).fingerprint for b in blueprints
+    )
+    assert first == same != other

@@ -188,3 +188,19 @@ def test_any_label_survives_any_dialect(tmp_path_factory, label, delimiter, quot
     assert read_table(put(image.with_name("list.csv"), text.encode(encoding))) == {
         "train": [(str(image), label)]
     }
+
+
+@pytest.mark.parametrize(("train", "test"), [("train", "eval"), ("seg_train", "seg_test")])
+def test_splits_under_other_names_do_not_become_the_classes(train, test, tmp_path):
+    for name in (train, test):
+        write_class_folders(tmp_path / name)
+    with pytest.raises(InputError, match="name them train and test"):
+        locate_dataset(str(tmp_path), tmp_path, download=False)
+
+
+def test_a_split_column_is_known_by_its_content(tmp_path):
+    for name in "abc":
+        put(tmp_path / f"{name}.png", "")
+    put(tmp_path / "list.csv", "path,label,partition\na.png,cat,train\nb.png,dog,Train\nc.png,cat,test")
+    parts = read_table(tmp_path / "list.csv")
+    assert (len(parts["train"]), parts["test"]) == (2, [(str(tmp_path / "c.png"), "cat")])

@@ -7,6 +7,7 @@ import sys
 import numpy as np
 from PIL import Image
 
+from clbench.data.catalog import KNOWN_IMAGES
 from clbench.data.decode import decode
 from clbench.data.locate import locate_dataset
 
@@ -31,6 +32,15 @@ def test_cifar100_gives_the_lite_subset_and_restarts_without_heavy_imports(real_
     assert (
         subprocess.check_output([sys.executable, "-c", WARM_START, real_data], text=True).strip() == "set()"
     )
+
+
+def test_cifar100_has_its_known_fingerprint_and_another_would_warn(real_data, caplog, monkeypatch):
+    dataset = locate_dataset("cifar100", real_data, download=False)
+    dataset.load("test", 86)
+    assert "not those" not in caplog.text
+    monkeypatch.setitem(KNOWN_IMAGES, ("cifar100", "test", 10_000), "0" * 64)
+    dataset.load("test", 86)
+    assert "not those" in caplog.text
 
 
 def test_imagenet_photos_decode_as_pillow_alone_would(real_data):
