@@ -6,7 +6,7 @@ from typing import Any
 
 from clbench.leaderboard.pages import write_page
 from clbench.leaderboard.plots import lines_over_tasks
-from clbench.leaderboard.tables import ranking_table, reference_note
+from clbench.leaderboard.tables import ranking_notes, ranking_table
 from clbench.results.ranking import Ranking, rank
 from clbench.results.schema import Result
 
@@ -20,10 +20,9 @@ def write_site(results: Sequence[Result], folder: Path) -> Path:
 def _section(ranking: Ranking) -> dict[str, Any]:
     curves = {entry.label: entry.curve for entry in ranking.entries}
     reference = {f"{entry.label} (reference)": entry.curve for entry in [ranking.reference] if entry}
-    notes = {f"{entry.label}: {note}": None for entry in ranking.entries for note in entry.runs[0].notes}
     return {
         "ranking": ranking,
         "table": ranking_table(ranking),
-        "notes": [reference_note(ranking), *notes],
+        "notes": ranking_notes(ranking),
         "plot": lines_over_tasks(curves, "Accuracy on the seen classes (%)", dashed=reference),
     }

@@ -12,7 +12,9 @@ GAP = "-"
 def ranking_table(ranking: Ranking) -> pd.DataFrame:
     """Best first, with the scratch reference last."""
     rows = [
-        _row(entry, str(place), entry.label) if entry.batch_independent else _unranked(entry)
+        _row(entry, "", f"{entry.label} (unranked: {entry.unranked_because})")
+        if entry.unranked_because
+        else _row(entry, str(place), entry.label)
         for place, entry in enumerate(ranking.entries, 1)
     ]
     if ranking.reference:
@@ -20,7 +22,17 @@ def ranking_table(ranking: Ranking) -> pd.DataFrame:
     return pd.DataFrame(rows)
 
 
-def reference_note(ranking: Ranking) -> str:
+def ranking_notes(ranking: Ranking) -> list[str]:
+    notes = [_reference_note(ranking)]
+    if len({entry.seeds for entry in ranking.entries}) > 1:
+        notes.append(
+            "The rows differ in their seeds, and class order alone can move accuracy by several points."
+        )
+    remarks = {f"{entry.label}: {note}": None for entry in ranking.entries for note in entry.runs[0].notes}
+    return [*notes, *remarks]
+
+
+def _reference_note(ranking: Ranking) -> str:
     if ranking.reference is None:
         return "No scratch reference yet, so no relative scores: run again without --no-reference."
     runs = len(ranking.reference.runs)
@@ -29,17 +41,13 @@ def reference_note(ranking: Ranking) -> str:
     return f"Relative to {ranking.example.architecture} from scratch: {accuracy:.1f}% ({source})."
 
 
-def _unranked(entry: Entry) -> dict[str, str]:
-    return _row(entry, "", f"{entry.label} (unranked: depends on the test batch)")
-
-
 def _row(entry: Entry, place: str, label: str) -> dict[str, str]:
     return {
         "Rank": place,
         "Method": label,
         "vs. scratch": GAP if entry.relative is None else f"{entry.relative:+.1%}",
         **{column: _mean_and_spread(entry.metric(name)) for column, name in _METRICS.items()},
-        "Seeds": str(len(entry.runs)),
+        "Seeds": " ".join([*map(str, entry.seeds), *(f"({seed} failed)" for seed in entry.failed_seeds)]),
         "Time": _duration(entry.cost("seconds")),
         "Compute": _scaled(entry.cost("flops"), "FLOP"),
         "State": _scaled(entry.cost("state_bytes"), "B"),

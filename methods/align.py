@@ -71,6 +71,10 @@ def Aligned(base: type[Method]) -> type[Method]:
     """The method that trains as `base` does, but predicts with an aligned copy of its head."""
     if "align" in base.Config.model_fields:
         raise InputError("That method aligns its classifier already. Drop the +align.")
+    if base.sees == "all":
+        raise InputError(
+            "Alignment starts with the second task, and that method has only one. Drop the +align."
+        )
 
     class AlignedMethod(Method):
         needs, sees, starts_from = base.needs, base.sees, base.starts_from

@@ -35,11 +35,11 @@ class BiC(Rehearsal):
         return F.cross_entropy(self(batch.images), batch.labels)
 
     def distilled_loss(self, teacher: Method, batch: Batch) -> Tensor:
-        logits, temperature = self(batch.images), self.config.temperature
+        logits = self(batch.images)
         with torch.no_grad():
             targets = teacher(batch.images)
         old_share = batch.classes.start / batch.classes.stop
-        kept = temperature**2 * distillation(logits, targets, temperature)
+        kept = distillation(logits, targets, self.config.temperature)
         return (1 - old_share) * F.cross_entropy(logits, batch.labels) + old_share * kept
 
     def hold_out(self, both: Task) -> Tensor:

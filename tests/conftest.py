@@ -1,3 +1,4 @@
+import logging
 import os
 import shlex
 from pathlib import Path
@@ -17,6 +18,13 @@ def private_cache(tmp_path_factory):
         patch.setenv("CLBENCH_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.delenv("CLBENCH_DATA", raising=False)
         yield
+
+
+@pytest.fixture(autouse=True)
+def default_logging():
+    """A command turns progress messages on for the whole process."""
+    yield
+    logging.getLogger("clbench").setLevel(logging.NOTSET)
 
 
 @pytest.fixture(scope="session")

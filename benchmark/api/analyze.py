@@ -63,6 +63,10 @@ def analyze(
         )
     target = Target(suite, benchmark, data, tasks, backbone, overrides or {}, limit)
     plan = prepare(method, target, Workplace(files.data_root(data_root), out, device), [given], seed)
+    if any(loaded.cls.sees == "all" for loaded in plan.methods):
+        raise InputError(
+            "A method that trains on all tasks at once has no steps to follow. Give it as --joint."
+        )
     for setup in plan.setups:
         for loaded in [comparison, *plan.methods]:
             plan.add(setup, loaded, given, plan.seeds_of(setup)[0])

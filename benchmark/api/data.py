@@ -6,6 +6,7 @@ from typing import Literal
 
 from clbench import files
 from clbench.backbones.locate import locate_backbone
+from clbench.data.classes import some_of
 from clbench.data.locate import locate_dataset
 from clbench.errors import InputError, MissingError
 from clbench.progress import show_messages
@@ -77,11 +78,15 @@ def _data(setup: Setup, root: Path, download: bool) -> Resource:
     name = setup.benchmark.dataset
     try:
         setup.located_data = dataset = locate_dataset(name, root, download=download)
-        deviations = dataset.deviations()
+        deviations = list(dataset.deviations())
         detail = f"{dataset.location}; {len(dataset.class_names)} classes"
         # Decoding finds corrupt images now, and leaves the cache warm. It needs the input size.
         if setup.located_backbone or setup.benchmark.input.image_size:
             detail += ", {:,} training and {:,} test images used".format(*map(len, setup.images))
+        if dataset.is_own:
+            detail += f" ({some_of(dataset.class_names)})"
+        elif "data" in setup.overrides:
+            deviations.append(setup.overrides["data"])
     except InputError as error:
         return Resource("data", name, "missing" if isinstance(error, MissingError) else "broken", str(error))
     return Resource("data", name, "custom" if deviations else "ready", " ".join([f"{detail}.", *deviations]))

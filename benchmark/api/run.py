@@ -20,8 +20,8 @@ from clbench.results.tuning import read_tuning_log
 from clbench.runner.execute import Executor, known_tuning_logs
 from clbench.runner.method_loader import MethodName
 from clbench.runner.outline import Outline, outline
-from clbench.runner.plan import Workplace, add_lacking_references, add_runs, prepare
-from clbench.runner.request import Target
+from clbench.runner.plan import Workplace, add_references, prepare
+from clbench.runner.request import Problems, Target, check_setting_keys
 
 log = logging.getLogger(__name__)
 
@@ -75,16 +75,25 @@ def run(
     out = Path(out).expanduser()
     snapshots = SnapshotPolicy(snapshot_seconds, snapshot_steps, keep_checkpoints)
     chosen_log = [read_tuning_log(Path(tuned))] if tuned else []
-    given = {**(_tuned_settings(chosen_log[0]) if chosen_log else {}), **(settings or {})}
+    given, best = dict(settings or {}), _tuned_settings(chosen_log[0]) if chosen_log else {}
     target = Target(suite, benchmark, data, tasks, backbone, overrides or {}, limit)
     workplace = Workplace(files.data_root(data_root), out, device, skip_missing, dry_run)
 
     plan = prepare(method, target, workplace, [given], seeds)
-    if chosen_log and not all(f"{m.name}+".startswith(f"{chosen_log[0].method}+") for m in plan.methods):
-        raise InputError(f"{tuned} tuned {chosen_log[0].method}. Run that method alone with it.")
-    add_runs(plan, given)
+    tuned_methods = [
+        loaded for loaded in plan.methods if any(tuning.is_about(loaded.name) for tuning in chosen_log)
+    ]
+    if chosen_log and not tuned_methods:
+        raise InputError(f"{tuned} tuned {chosen_log[0].method}, which is not among the methods to run.")
+    problems = Problems()
+    check_setting_keys(tuned_methods, list(best), problems)
+    problems.raise_any()
+    for setup in plan.setups:
+        for seed in plan.seeds_of(setup):
+            for loaded in plan.methods:
+                plan.add(setup, loaded, best | given if loaded in tuned_methods else given, seed)
     if reference:
-        add_lacking_references(plan)
+        add_references(plan)
     plan.check()
     planned = outline(plan)
     if dry_run:
@@ -92,8 +101,8 @@ def run(
 
     log.info("%s", planned.summary)
     results = Executor(plan.device, typed, snapshots, chosen_log + known_tuning_logs(out)).run_all(plan.jobs)
-    stored, problems = find_results([out])
-    for problem in problems:
+    stored, unreadable = find_results([out])
+    for problem in unreadable:
         log.warning("Left off the leaderboard: %s", problem)
     page = write_site(stored, out / "site")
     rankings = [ranking for ranking in rank(stored) if ranking.shows(results)]

@@ -61,27 +61,30 @@ def tune(
     target = Target(suite, benchmark, data, tasks, backbone, overrides or {}, limit)
     problems = Problems()
     loaded = load_methods(method, problems)
+    setups = []
     with problems.gathering():
-        if len(loaded) > 1 or len(target.setups()) > 1:
-            problems.append("Tune one method on one benchmark at a time: give one --method and --benchmark.")
+        setups = target.setups()
+    if len(loaded) > 1 or len(setups) > 1:
+        problems.append("Tune one method on one benchmark at a time: give one --method and --benchmark.")
     problems.extend(
         f"{key} is both searched and fixed. Drop it from --set." for key in search if key in fixed
     )
-    if first_tasks is not None and first_tasks < 1:
-        problems.append(f"--first-tasks must be 1 or more, not {first_tasks}.")
+    if setups and first_tasks is not None and not 1 <= first_tasks <= setups[0].benchmark.tasks:
+        problems.append(f"--first-tasks must be from 1 to {setups[0].benchmark.tasks}, not {first_tasks}.")
     problems.raise_any()
+    seed = setups[0].benchmark.seeds[0] if seed is None else seed
 
     whole = frozenset(
         key for key, field in setting_fields(loaded[0].cls.Config).items() if field.annotation is int
     )
-    candidates = [fixed | trial for trial in trial_settings(search, strategy, trials, seed or 0, whole)]
+    candidates = [fixed | trial for trial in trial_settings(search, strategy, trials, seed, whole)]
     plan = prepare(
         method, target, Workplace(files.data_root(data_root), folder / "trials", device), candidates, seed
     )
     (setup,) = plan.setups
     setup.evaluated_on, setup.first_tasks = "validation", first_tasks
     for candidate in candidates:
-        plan.add(setup, plan.methods[0], candidate, plan.seeds_of(setup)[0])
+        plan.add(setup, plan.methods[0], candidate, seed)
     plan.check()
     results = Executor(plan.device, typed, SnapshotPolicy()).run_all(plan.jobs)
 
@@ -94,16 +97,7 @@ def tune(
 def _log_of(
     results: list[Result], searched: list[str], fixed: list[str], strategy: Strategy, budget: int
 ) -> TuningLog:
-    trials = [
-        Trial(
-            settings={key: result.config[key] for key in searched},
-            score=result.score if result.status == "complete" else None,
-            seconds=result.cost.seconds,
-            # Only the cause: the log travels with results, and the place is a local path.
-            error=result.error and result.error.partition("\n")[0],
-        )
-        for result in results
-    ]
+    trials = [_trial(result, searched) for result in results]
     best = max(
         (trial for trial in trials if trial.score is not None), key=lambda t: t.score or 0, default=None
     )
@@ -121,4 +115,15 @@ def _log_of(
         fixed={key: first.config[key] for key in fixed},
         trials=trials,
         best=best.settings if best else None,
+    )
+
+
+def _trial(result: Result, searched: list[str]) -> Trial:
+    # Only the cause: the log travels with results, and the place is a local path.
+    error = result.error and result.error.partition("\n")[0]
+    if result.checks and not result.checks.batch_independent:
+        error = "Its predictions depend on the batch."
+    settings = {key: result.config[key] for key in searched}
+    return Trial(
+        settings=settings, score=None if error else result.score, seconds=result.cost.seconds, error=error
     )

@@ -86,7 +86,9 @@ def tune(
     if tuning.log.best is None:
         print("Every trial failed.")
         raise typer.Exit(1)
-    print(f"Best: {describe_settings(tuning.log.best)}")
+    scores = [trial.score for trial in tuning.log.trials if trial.score is not None]
+    tie = " (the first of a tie)" if scores.count(max(scores)) > 1 else ""
+    print(f"Best: {describe_settings(tuning.log.best)}{tie}")
     print(f"To use it, add to clbench run: --tuned {shlex.quote(str(tuning.path))}")
 
 

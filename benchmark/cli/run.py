@@ -79,12 +79,12 @@ def run(
 
 
 def _print_ranking(ranking: "Ranking") -> None:
-    from clbench.leaderboard.tables import SCORE_COLUMNS, ranking_table, reference_note
+    from clbench.leaderboard.tables import SCORE_COLUMNS, ranking_notes, ranking_table
 
     table = ranking_table(ranking)[["Method", *SCORE_COLUMNS, "Seeds", "Time"]]
     print(ranking.title + (f" (custom: {ranking.overrides})" if ranking.example.custom else ""))
-    print_table(list(table.columns), table.to_numpy().tolist(), numbers=list(table.columns[1:]))
-    print(reference_note(ranking) + "\n")
+    print_table(list(table.columns), table.to_numpy().tolist(), numbers=[*SCORE_COLUMNS, "Time"])
+    print(*ranking_notes(ranking), "", sep="\n")
 
 
 def _print_plan(plan: "Outline") -> None:

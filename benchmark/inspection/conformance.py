@@ -9,10 +9,11 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from clbench.inspection.hidden_state import image_buffers, plain_attributes, unsaved_arrays
+from clbench.inspection.hidden_state import plain_attributes, stored_images, unsaved_arrays
 from clbench.learning.checkpoints import Checkpoints, SnapshotPolicy
 from clbench.learning.memory import MemoryLimitError
 from clbench.learning.state import digest
+from clbench.learning.transforms import Transform
 from clbench.protocol.benchmark import Benchmark, Pipeline
 from clbench.runner.evaluate import is_batch_independent, logits_for
 from clbench.runner.incremental import IncrementalRun
@@ -68,6 +69,17 @@ class _InterruptingCheckpoints(Checkpoints):
         raise _Interruption
 
 
+class _RecordingTransform(Transform):
+    def __init__(self, pipeline: Pipeline, device: torch.device) -> None:
+        super().__init__(pipeline, device)
+        self.shown = [torch.zeros(1, 3, pipeline.size, pipeline.size)]
+
+    def _normalise(self, images: Tensor) -> Tensor:
+        images = super()._normalise(images)
+        self.shown.append(images.clone())
+        return images
+
+
 class Inspection:
     def __init__(self, job: Job) -> None:
         self.job = job
@@ -104,6 +116,7 @@ class Inspection:
 
     def _watched_run(self) -> IncrementalRun:
         run = self._new_run()
+        run.transform = transform = _RecordingTransform(run.transform.pipeline, run.device)
         constants = unsaved_arrays(run.method)
         for index in range(len(run.stages)):
             run.learn(index)
@@ -115,7 +128,7 @@ class Inspection:
                     f"{', '.join(hidden)} holds data outside the state_dict, so a resumed run would lose it "
                     f"and the byte count misses it. {_KEEP_IN_STATE}"
                 )
-            if stored := image_buffers(run.method, self.job.setup.pipeline.size):
+            if stored := stored_images(run.method, torch.cat(transform.shown)):
                 self._failures[MEMORY] = f"{', '.join(stored)} holds images. Keep them in a clbench.Memory."
             self._check_evaluation(run, index)
         return run

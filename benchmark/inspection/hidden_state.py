@@ -1,22 +1,31 @@
-"""Finds what a method carries outside its `state_dict`, where no checkpoint or byte count sees it."""
+"""Finds what a method carries outside its `state_dict`, and images that it keeps outside a `Memory`."""
 
+import sys
 from collections import deque
 from collections.abc import Iterator, Mapping
 from types import FunctionType, MethodType, ModuleType
 
 import numpy as np
+import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
+from clbench.learning.memory import Memory
 from clbench.learning.state import digest, tensors_in
 from clbench.learning.task import Batch, Task
 
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
-_DEPTH = 6
+_LIBRARIES = ("torch", "timm", "clbench", "builtins")
+_DEPTH = 8
+# Fewer plain numbers than this are a log of losses more often than data. If they matter, the rebuilt
+# method ends differently.
+_NUMBERS_THAT_ARE_DATA = 256
+_SAME_IMAGE = 0.999
 
 
 def plain_attributes(method: nn.Module) -> dict[str, object]:
     return {
-        f"self.{path}.{name}".replace("..", "."): value
+        _name(path, name): value
         for path, module in method.named_modules()
         for name, value in vars(module).items()
         if name not in _MODULE_INTERNALS
@@ -24,41 +33,78 @@ def plain_attributes(method: nn.Module) -> dict[str, object]:
 
 
 def unsaved_arrays(method: nn.Module) -> dict[str, str]:
-    """For each plain attribute that reaches arrays outside the state, a digest of them."""
-    known = {id(item) for item in (*tensors_in(method.state_dict(keep_vars=True)), *method.modules())}
-    found = {
-        name: list(_arrays(value, set(known), _DEPTH)) for name, value in plain_attributes(method).items()
-    }
+    """For each attribute or global that reaches data outside the state, a digest of that data."""
+    places = plain_attributes(method) | _shared_variables(method)
     for path, module in method.named_modules():
-        for name in module._non_persistent_buffers_set:
-            found[f"self.{path}.{name}".replace("..", ".")] = list(_arrays(getattr(module, name), set(), 1))
-    return {name: digest(arrays) for name, arrays in found.items() if arrays}
+        places |= {_name(path, name): getattr(module, name) for name in module._non_persistent_buffers_set}
+    state = method.state_dict(keep_vars=True)
+    known = {id(item) for item in (*tensors_in(state), *method.modules())}
+    found = {name: list(_data(value, set(known), _DEPTH)) for name, value in places.items()}
+    return {
+        name: digest(items)
+        for name, items in found.items()
+        if len(items) >= _NUMBERS_THAT_ARE_DATA or any(isinstance(item, Tensor | str) for item in items)
+    }
 
 
-def image_buffers(method: nn.Module, image_size: int) -> list[str]:
-    """Buffers shaped like a batch of inputs."""
-    shape = (3, image_size, image_size)
+def stored_images(method: nn.Module, shown: Tensor) -> list[str]:
+    """Entries of the state, memories aside, that hold any of the `shown` images, in whatever shape."""
+    memories = {
+        _name(path, "_extra_state") for path, part in method.named_modules() if isinstance(part, Memory)
+    }
+    images = _directions(shown.flatten(1))
+
+    def holds_an_image(tensor: Tensor) -> bool:
+        if not tensor.numel() or tensor.numel() % images.shape[1]:
+            return False
+        return bool((_directions(tensor.reshape(-1, images.shape[1])) @ images.T).max() > _SAME_IMAGE)
+
+    entries = {f"self.{name}": value for name, value in method.state_dict().items()}
     return [
-        f"self.{name}"
-        for name, buffer in method.named_buffers()
-        if buffer.shape[1:] == shape and len(buffer) > 1
+        name
+        for name, value in entries.items()
+        if name not in memories and any(map(holds_an_image, tensors_in(value)))
     ]
 
 
-def _arrays(value: object, seen: set[int], depth: int) -> Iterator[Tensor | str]:
+def _directions(rows: Tensor) -> Tensor:
+    rows = rows.to(torch.float32)
+    return F.normalize(rows - rows.mean(dim=1, keepdim=True), dim=1)
+
+
+def _name(path: str, attribute: str) -> str:
+    return ".".join(filter(None, ["self", path, attribute]))
+
+
+def _shared_variables(method: nn.Module) -> dict[str, object]:
+    """Class attributes and globals of a plug-in's own code. They outlive a rebuild, but not a kill."""
+    variables: dict[str, object] = {}
+    for cls in {cls for module in method.modules() for cls in type(module).__mro__}:
+        if cls.__module__.partition(".")[0] not in _LIBRARIES:
+            namespace = vars(sys.modules[cls.__module__]) if cls.__module__ in sys.modules else {}
+            variables |= {
+                f"{cls.__name__}.{name}": value for name, value in vars(cls).items() if name[:2] != "__"
+            }
+            variables |= {
+                f"The global {name}": value for name, value in namespace.items() if name[:2] != "__"
+            }
+    return variables
+
+
+def _data(value: object, seen: set[int], depth: int) -> Iterator[Tensor | str | float]:
+    if isinstance(value, float):
+        yield value
     if id(value) in seen or depth == 0 or isinstance(value, type | ModuleType | FunctionType | MethodType):
         return
     seen.add(id(value))
     if isinstance(value, Tensor):
-        # A lone number is a logged loss more often than state; if it matters, the rebuilt method differs.
-        if value.numel() > 1:
-            yield value
+        yield value if value.numel() != 1 else value.item()
     elif isinstance(value, np.ndarray):
         yield value.tobytes().hex()
     elif isinstance(value, Batch):
         yield value.images
     elif isinstance(value, Mapping | list | tuple | set | deque):
         for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _arrays(item, seen, depth - 1)
+            yield from _data(item, seen, depth - 1)
     elif hasattr(value, "__dict__") and not isinstance(value, Task):
-        yield from _arrays(vars(value), seen, depth - 1)
+        yield from _data(vars(value), seen, depth - 1)

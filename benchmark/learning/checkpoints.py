@@ -12,6 +12,8 @@ from safetensors import SafetensorError
 from clbench.errors import InputError
 from clbench.learning.state import load_tree, save_tree
 
+_KEEP_MARK = "keep"
+
 log = logging.getLogger(__name__)
 
 
@@ -39,6 +41,8 @@ class Checkpoints:
         folder.mkdir(parents=True, exist_ok=True)
         for leftover in folder.glob(".*"):
             leftover.unlink()
+        if policy.keep:
+            (folder / _KEEP_MARK).touch()
         self._step_file = folder / "steps-taken"
         self._step_file.touch()
         self.steps_taken = int.from_bytes(self._step_file.read_bytes(), "big")
@@ -64,7 +68,7 @@ class Checkpoints:
         for path in self.folder.glob(f"task-{task}-fit-*"):
             path.unlink()
         # The one before stays, in case the newest turns out damaged.
-        if not self.policy.keep:
+        if not (self.folder / _KEEP_MARK).exists():
             task_checkpoint(self.folder, task - 2).unlink(missing_ok=True)
 
     def load_latest_task(self, tasks: int) -> dict[str, Any] | None:
@@ -78,16 +82,18 @@ class Checkpoints:
         for path in self.folder.glob("*.safetensors"):
             path.unlink()
 
-    def finish(self) -> None:
-        if not self.policy.keep:
-            shutil.rmtree(self.folder)
-
     def _fit_path(self, task: int, call: int) -> Path:
         return self.folder / f"task-{task}-fit-{call}.safetensors"
 
     def _save(self, path: Path, content: dict[str, Any]) -> None:
         save_tree(path, content)
         self._last_save = time.monotonic()
+
+
+def drop_unless_kept(folder: Path) -> None:
+    """For a finished run, also one that was killed just before it could clean up."""
+    if not (folder / _KEEP_MARK).exists():
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def task_checkpoint(folder: Path, task: int) -> Path:

@@ -35,6 +35,7 @@ class Memory(nn.Module):
     def add(self, task: Task, which: Selection) -> None:
         """Append these images of the task, in the order given."""
         positions = as_positions(which)
+        task._lesson.filled_memories.add(self)
         if len(self) + len(positions) > self.capacity:
             raise MemoryLimitError(
                 f"Adding {len(positions)} images would overfill a Memory that holds {len(self)} of "
@@ -53,6 +54,7 @@ class Memory(nn.Module):
         Each of `extras` has one row per image, and comes back in a draw's `extras`.
         """
         batch._lesson.require_open()
+        batch._lesson.filled_memories.add(self)
         for row, draw in enumerate(batch.random("reservoir").random(len(batch)).tolist()):
             self._offered += 1
             place = len(self) if len(self) < self.capacity else int(draw * self._offered)

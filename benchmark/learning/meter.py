@@ -1,21 +1,34 @@
 """Counts what a run costs: time, steps, images and arithmetic."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry, sdpa_backward_flop_count, sdpa_flop_count
 
+
+def _attention_flops(query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> int:
+    return sdpa_flop_count(query.shape, key.shape, value.shape)
+
+
+def _linear_flops(inputs: Tensor, weight: Tensor, *_: Any, **__: Any) -> int:
+    return 2 * inputs.numel() * weight.shape[0]
+
+
 _aten = torch.ops.aten
-# torch's own table lacks the CPU's fused attention.
-_FORMULAS = {
-    _aten._scaled_dot_product_flash_attention_for_cpu: (
-        lambda *args, **_: sdpa_flop_count(*(tensor.shape for tensor in args[:3]))
+# torch's own table lacks the CPU's fused attention, and the kernels that MPS has for itself.
+_FORMULAS: dict[Any, Callable[..., int]] = {
+    _aten.linear: _linear_flops,
+    _aten.linear_backward: lambda inputs, _, weight, wanted, **__: (
+        _linear_flops(inputs, weight) * sum(wanted[:2])
     ),
+    _aten._scaled_dot_product_attention_math_for_mps: _attention_flops,
+    _aten._scaled_dot_product_flash_attention_for_cpu: _attention_flops,
     _aten._scaled_dot_product_flash_attention_for_cpu_backward: (
         lambda *args, **_: sdpa_backward_flop_count(*(tensor.shape for tensor in args[:4]))
     ),

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
+from weakref import WeakSet
 
 import numpy as np
 import torch
@@ -36,6 +37,7 @@ class Lesson:
     meter: Meter
     checkpoints: Checkpoints
     feature_cache: FeatureCache
+    filled_memories: WeakSet["Memory"] = field(default_factory=WeakSet)
     fit_calls: int = 0
     closed: bool = False
 

@@ -15,6 +15,7 @@ from torch import Tensor
 from clbench.data.images import Pixels
 from clbench.protocol.benchmark import Pipeline
 
+MAX_PADDED_PIXELS = 2**25
 CROP_ATTEMPTS = 10
 ASPECT_RATIOS = (3 / 4, 4 / 3)
 DRAWS_PER_IMAGE = 4 + 2 * CROP_ATTEMPTS
@@ -106,6 +107,10 @@ def resample(
 ) -> Tensor:
     """Images of batch x 3 x size x size, from 0 to 255."""
     height, width = (max(pair[axis].length for pair in spans) for axis in (0, 1))
+    if len(pixels) > 1 and len(pixels) * height * width > MAX_PADDED_PIXELS:
+        # One tall and one wide photo pad the whole batch to both their sizes.
+        halves = slice(len(pixels) // 2), slice(len(pixels) // 2, None)
+        return torch.cat([resample(pixels[half], spans[half], size, device) for half in halves])
     padded = np.zeros((len(pixels), height, width, 3), dtype=np.uint8)
     for slot, image, (rows, columns) in zip(padded, pixels, spans, strict=True):
         cut = image[rows.start : rows.start + rows.length, columns.start : columns.start + columns.length]

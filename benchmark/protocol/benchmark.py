@@ -90,7 +90,11 @@ class Benchmark(Settings):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.task_sizes is not None and len(self.task_sizes) != self.tasks:
-            raise ValueError(f"task_sizes lists {len(self.task_sizes)} tasks, but tasks is {self.tasks}")
+            raise ValueError(
+                f"task_sizes lists {len(self.task_sizes)} tasks, but tasks is {self.tasks}. Change both"
+            )
+        if self.reference in self.method_recipes:
+            raise ValueError(f"the recipe of {self.reference} belongs in [scratch], not in [method_recipes]")
         parts: list[Benchmark | BackboneRecipe] = [self, *self.backbone_recipes]
         for part in parts:
             # Dotted keys belong to add-ons, which are not loaded yet.
@@ -120,7 +124,8 @@ class Benchmark(Settings):
     @property
     def fingerprint(self) -> str:
         """Changes when an edit makes old and new results unlike, even if the version was not raised."""
-        return fingerprint([self.scenario, self.protocol()])
+        scratch = [(entry.architecture, entry.scratch) for entry in self.backbone_recipes if entry.scratch]
+        return fingerprint([self.scenario, self.protocol(), self.reference, self.scratch, scratch])
 
     def overridden(self, overrides: Mapping[str, Any]) -> tuple["Benchmark", dict[str, Any]]:
         """The changed benchmark, and those overrides that really changed something."""
@@ -134,6 +139,12 @@ class Benchmark(Settings):
             values[f"input.{key}" if key in Pipeline.model_fields else key] = value
         if "task_sizes" in overrides and "tasks" not in overrides:
             sizes = overrides["task_sizes"]
-            values["tasks"] = len(sizes.split(",") if isinstance(sizes, str) else sizes)
+            values["tasks"] = len(str(sizes).strip("[](), ").split(","))
+        elif (
+            "tasks" in overrides
+            and "task_sizes" not in overrides
+            and str(overrides["tasks"]) != str(self.tasks)
+        ):
+            values["task_sizes"] = None
         changed = validated(Benchmark, values, "override")
         return changed, {key: value for key, value in changed.protocol().items() if value != before[key]}

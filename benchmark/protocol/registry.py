@@ -68,6 +68,8 @@ def find_suite(name: str) -> list[Benchmark]:
 
 def find_benchmark(name: str | Path | Benchmark) -> Benchmark:
     if isinstance(name, Benchmark):
+        if _built_in().get(name.name, name) != name:
+            raise InputError(f"This is not the built-in benchmark {name.name!r}. Give it another name.")
         return name
     if isinstance(name, Path) or name.lower().endswith(".toml"):
         return _from_file(Path(name).expanduser())
@@ -122,9 +124,19 @@ def _declared(values: dict[str, Any], folder: Path, origin: str) -> Benchmark:
                 "data set", dataset, DATASETS, f"Nor does {path} exist. Mend `dataset` in {origin}."
             )
         values["dataset"] = str(path)
+    if isinstance(values.get("backbone"), str):
+        values["backbone"] = _beside(folder, values["backbone"])
+    if values.keys() & {"dataset", "scratch", "backbone_recipes"}:
+        values.setdefault("scratch_tried", False)
     if isinstance(values.get("task_sizes"), list | tuple):
         values.setdefault("tasks", len(values["task_sizes"]))
     return _validate(_inherit({"extends": _OWN_DATA, **values}), origin)
+
+
+def _beside(folder: Path, backbone: str) -> str:
+    """A backbone's file is relative to the benchmark's, as its data is."""
+    model, equals, file = backbone.rpartition("=")
+    return f"{model}{equals}{(folder / file).absolute()}" if file and (folder / file).exists() else backbone
 
 
 def _inherit(table: Mapping[str, Any]) -> dict[str, Any]:

@@ -115,6 +115,8 @@ def describe_invalid(error: ValidationError, kind: str, known: Iterable[str]) ->
         reason = item["msg"].removeprefix("Value error, ")
         if item["type"] == "extra_forbidden":
             lines.setdefault(key, str(unknown_name(kind, str(item["loc"][-1]), _leaves(known))))
+        elif item["type"] == "missing" and isinstance(item["loc"][-1], int):
+            lines.setdefault(key, f"The {kind} {key!r} has too few values. Separate them with commas.")
         elif item["type"] == "missing":
             lines.setdefault(key, f"The {kind} {key!r} needs a value.")
         else:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean, stdev
 
 from clbench.files import fingerprint
@@ -17,6 +17,7 @@ class Entry:
     label: str
     runs: tuple[Result, ...]
     scratch: float | None
+    failed_seeds: tuple[int, ...] = ()
 
     @property
     def accuracy(self) -> float:
@@ -27,8 +28,17 @@ class Entry:
         return None if self.scratch is None else relative_score(self.accuracy, self.scratch)
 
     @property
-    def batch_independent(self) -> bool:
-        return all(run.checks is None or run.checks.batch_independent for run in self.runs)
+    def unranked_because(self) -> str:
+        """Why the row is shown for comparison only; empty if it competes."""
+        if not all(run.checks is None or run.checks.batch_independent for run in self.runs):
+            return "depends on the test batch"
+        return {"all": "sees all tasks at once", "earlier": "sees earlier tasks' data"}.get(
+            self.runs[0].sees, ""
+        )
+
+    @property
+    def seeds(self) -> tuple[int, ...]:
+        return tuple(run.seed for run in self.runs)
 
     @property
     def curve(self) -> list[float]:
@@ -76,46 +86,51 @@ def describe_settings(settings: dict[str, object]) -> str:
 def reference_key(run: RunIdentity) -> str:
     """Runs with the same key share one denominator."""
     protocol = [run.benchmark, run.benchmark_version, run.fingerprints.benchmark, run.overrides, run.input]
-    return fingerprint([protocol, run.fingerprints.data, run.architecture])
+    return fingerprint([protocol, run.engine_version, run.fingerprints.data, run.architecture])
 
 
 def rank(results: Iterable[Result]) -> list[Ranking]:
     pretrained: dict[tuple[str, str, str], list[Result]] = defaultdict(list)
     from_random: dict[str, list[Result]] = defaultdict(list)
     for run in results:
-        if run.status == "complete" and run.starts_from == "random":
+        if run.starts_from == "random":
             from_random[reference_key(run)].append(run)
-        elif run.status == "complete":
+        else:
             pretrained[reference_key(run), run.backbone, run.fingerprints.weights].append(run)
     # A run from random weights stands in every ranking of its architecture, or else in one of its own.
     groups = [runs + from_random.get(key, []) for (key, _, _), runs in pretrained.items()]
     groups += [runs for key, runs in from_random.items() if all(key != other[0] for other in pretrained)]
-    rankings = [_ranking(runs) for runs in groups]
+    rankings = [_ranking(runs) for runs in groups if any(run.status == "complete" for run in runs)]
     return sorted(rankings, key=lambda ranking: (ranking.example.custom, ranking.title, ranking.overrides))
 
 
 def _ranking(group: Sequence[Result]) -> Ranking:
-    # If the benchmark's scratch recipe was edited, references of the earlier recipe become ordinary rows.
-    marked = sorted((run for run in group if run.is_reference), key=lambda run: run.environment.finished_at)
-    references = [run for run in marked if run.config == marked[-1].config]
-    runs = [run for run in group if run not in references]
-    reference_runs = _latest_per_seed(references)
-    scratch = fmean(run.score for run in reference_runs) if references else None
-    reference = Entry(references[0].method, reference_runs, scratch) if references else None
     rows: dict[str, list[Result]] = defaultdict(list)
-    for run in runs:
-        rows[fingerprint([run.method, run.config, run.fingerprints.method])].append(run)
-    labels = {key: _label(row[0]) for key, row in rows.items()}
-    taken = [*labels.values(), reference.label if reference else None]
-    entries = [
+    for run in group:
+        rows[fingerprint([run.method, run.config, run.fingerprints.method, run.is_reference])].append(run)
+    entries = {key: entry for key, runs in rows.items() if (entry := _entry(runs))}
+    # References that predate a change to the method's source become ordinary rows.
+    marked = [key for key, entry in entries.items() if entry.runs[0].is_reference]
+    newest = max(marked, key=lambda key: max(run.environment.finished_at for run in rows[key]), default=None)
+    scratch = entries[newest].accuracy if newest else None
+    labels = [entry.label for entry in entries.values()]
+    for key, entry in entries.items():
         # Rows that would read alike differ in their source or in the recipe they were given.
-        Entry(
-            label if taken.count(label) == 1 else f"{label} #{key[:6]}", _latest_per_seed(rows[key]), scratch
+        plain = key == newest or labels.count(entry.label) == 1
+        entries[key] = replace(
+            entry, scratch=scratch, label=entry.label if plain else f"{entry.label} #{key[:6]}"
         )
-        for key, label in labels.items()
-    ]
-    entries.sort(key=lambda entry: (not entry.batch_independent, -entry.accuracy, entry.label))
-    return Ranking(tuple(entries), reference, group[0])
+    reference = entries.pop(newest) if newest else None
+    ordered = sorted(
+        entries.values(), key=lambda entry: (bool(entry.unranked_because), -entry.accuracy, entry.label)
+    )
+    return Ranking(tuple(ordered), reference, group[0])
+
+
+def _entry(row: Sequence[Result]) -> Entry | None:
+    runs = _latest_per_seed([run for run in row if run.status == "complete"])
+    failed = sorted({run.seed for run in row} - {run.seed for run in runs})
+    return Entry(_label(runs[0]), runs, None, tuple(failed)) if runs else None
 
 
 def _label(run: Result) -> str:

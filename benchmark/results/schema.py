@@ -79,11 +79,16 @@ class TuningLog(Record):
     trials: list[Trial]
     best: dict[str, Any] | None
 
+    def is_about(self, method: str) -> bool:
+        """A method with an add-on inherits the searches of the method without."""
+        return f"{method}+".startswith(f"{self.method}+")
+
 
 class RunIdentity(Record):
     """All that decides a run's outcome. It is known before the run starts, and its hash is the run's id."""
 
     kind: Literal["incremental"] = "incremental"
+    engine_version: int
     method: str
     benchmark: str
     benchmark_version: int

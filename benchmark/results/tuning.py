@@ -36,12 +36,11 @@ def logs_in(folder: Path) -> list[TuningLog]:
 
 
 def logs_behind(method: str, config: Mapping[str, Any], logs: Iterable[TuningLog]) -> list[TuningLog]:
-    """The searches whose winning values this config uses. An add-on inherits its base method's."""
+    """The searches whose winning values this config uses."""
     used: list[TuningLog] = []
     for log in logs:
-        same_method = f"{method}+".startswith(f"{log.method}+")
         if (
-            same_method
+            log.is_about(method)
             and log.best
             and log not in used
             and all(config.get(k) == v for k, v in log.best.items())

@@ -43,13 +43,15 @@ def require_writable(folder: Path, option: str = "--out") -> None:
 
 
 def describe_environment(device: torch.device, command: str) -> Environment:
+    # torch leaves it on, on the cards that have it.
+    tf32 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
     return Environment(
         command=command,
         finished_at=datetime.now(UTC).isoformat(timespec="milliseconds"),
         device=device.type,
         hardware=torch.cuda.get_device_name(device) if device.type == "cuda" else _processor(),
         threads=torch.get_num_threads(),
-        precision="float32",
+        precision="float32, TF32 convolutions" if tf32 else "float32",
         versions={"python": platform.python_version()} | {name: version(name) for name in _LIBRARIES},
     )
 

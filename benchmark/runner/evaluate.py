@@ -15,6 +15,8 @@ from clbench.progress import progress_bar
 
 # As a share of the logits' spread. GPUs round convolutions to about three digits.
 BATCH_CHECK_TOLERANCE = {"cpu": 1e-3, "cuda": 3e-2, "mps": 1e-2}
+# Larger ones mask a class, and would make the spread, and so the tolerance, boundless.
+MASKED_LOGIT = 1e3
 
 
 @torch.no_grad()
@@ -49,11 +51,15 @@ def is_batch_independent(method: Method, batch: Tensor) -> bool:
     """Whether these images get the same logits alone as together."""
     with eval_mode(method):
         together = method(batch.clone())
-        alone = torch.cat([method(image[None].clone()) for image in batch])
-    finite = together[together.isfinite()]
-    spread = float(finite.max() - finite.min()) if finite.numel() else 0.0
-    tolerance = BATCH_CHECK_TOLERANCE[batch.device.type] * spread
-    return torch.allclose(together, alone, rtol=1e-5, atol=tolerance)
+        try:
+            alone = torch.cat([method(image[None].clone()) for image in batch])
+        except (RuntimeError, ValueError, IndexError):
+            # What works on a batch and fails on one image, as batch statistics do, depends on the batch.
+            return False
+    ordinary = together[together.abs() < MASKED_LOGIT]
+    spread = float(ordinary.max() - ordinary.min()) if ordinary.numel() else 0.0
+    tolerance = BATCH_CHECK_TOLERANCE[batch.device.type]
+    return torch.allclose(together, alone, rtol=tolerance / 10, atol=tolerance * spread)
 
 
 def _checked(logits: object, images: int, classes: int) -> Tensor:

@@ -11,7 +11,7 @@ import torch
 from filelock import FileLock, Timeout
 
 from clbench.files import cache_dir, write_text
-from clbench.learning.checkpoints import Checkpoints, SnapshotPolicy
+from clbench.learning.checkpoints import Checkpoints, SnapshotPolicy, drop_unless_kept
 from clbench.learning.randomness import globals_restored
 from clbench.results.metrics import accuracy_matrix, summarise
 from clbench.results.schema import Checks, Cost, Result, TuningLog
@@ -51,10 +51,22 @@ class Executor:
                     continue
                 try:
                     log.info("%s: %s", heading, _STATES[job.state()])
-                    results[job.id] = job.finished() or self._run(job)
+                    results[job.id] = self._finished(job) or self._run(job)
+                    if results[job.id].status == "complete":
+                        drop_unless_kept(job.checkpoint_folder)
                 finally:
                     lock.release()
         return [results[job.id] for job in jobs]
+
+    def _finished(self, job: Job) -> Result | None:
+        """The stored result, with any search that has since confirmed its settings."""
+        result = job.finished()
+        if result is not None:
+            logs = logs_behind(result.method, result.config, self.tuning_logs)
+            if later := [tuning for tuning in logs if tuning not in result.tuning]:
+                result = result.model_copy(update={"tuning": result.tuning + later})
+                write_result(job.folder, result)
+        return result
 
     def _run(self, job: Job) -> Result:
         reset_peak_memory(self.device)
@@ -75,7 +87,6 @@ class Executor:
         write_predictions(job.folder, job.stream.test.labels, torch.stack(run.predictions).numpy())
         write_result(job.folder, result)
         (job.folder / TRACEBACK_FILE).unlink(missing_ok=True)
-        checkpoints.finish()
         return result
 
     def _record_failure(self, run: IncrementalRun, error: Exception) -> Result:

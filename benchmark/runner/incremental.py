@@ -1,5 +1,6 @@
 """Takes one method through a stream of tasks, from wherever its checkpoints left off."""
 
+import gc
 import logging
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import torch
 from clbench.files import fingerprint
 from clbench.learning.checkpoints import Checkpoints
 from clbench.learning.frozen import FeatureCache
+from clbench.learning.head import LinearHead
 from clbench.learning.memory import Memory, MemoryLimitError
 from clbench.learning.meter import Meter
 from clbench.learning.method import Method, Need
@@ -105,12 +107,17 @@ class IncrementalRun:
         try:
             with self.meter.watching():
                 self.method.learn(Task(lesson, images, self.split.arrival(images.labels)))
+        except (IndexError, RuntimeError) as error:
+            head = self.method.head
+            if isinstance(head, LinearHead) and sum(head.task_sizes) == lesson.classes.start:
+                error.add_note("The head has not grown: does learn call self.head.grow(len(task.classes))?")
+            raise
         finally:
             lesson.closed = True
         self.method.zero_grad()
         counts = self.meter.counts
         counts.state_bytes = max(counts.state_bytes, state_bytes(self.method))
-        counts.memory_images = max(counts.memory_images, self._images_in_memory())
+        counts.memory_images = max(counts.memory_images, self._images_in_memory(lesson))
 
     def score(self, index: int) -> None:
         """A method that saw all tasks at once is scored after each, with the later classes left out."""
@@ -139,7 +146,16 @@ class IncrementalRun:
         }
         self.checkpoints.save_task(index, content)
 
-    def _images_in_memory(self) -> int:
+    def _images_in_memory(self, lesson: Lesson) -> int:
+        lesson.filled_memories.difference_update(self.method.modules())
+        if lesson.filled_memories:
+            # One that was only a local variable of learn may still await collection.
+            gc.collect()
+        if lesson.filled_memories:
+            raise MemoryLimitError(
+                "The method keeps a Memory where no checkpoint or count sees it. Make it an attribute in "
+                "__init__, or put several in an nn.ModuleList."
+            )
         held = sum(len(part) for part in self.method.modules() if isinstance(part, Memory))
         if held and Need.MEMORY not in self.job.method.cls.needs:
             raise MemoryLimitError(

@@ -56,6 +56,7 @@ class Job:
     def identity(self) -> RunIdentity:
         setup, split = self.setup, self.stream.split
         return RunIdentity(
+            engine_version=ENGINE_VERSION,
             method=self.method.name,
             benchmark=setup.benchmark.name,
             benchmark_version=setup.benchmark.version,
@@ -84,7 +85,7 @@ class Job:
 
     @cached_property
     def id(self) -> str:
-        return fingerprint([ENGINE_VERSION, self.identity.model_dump(mode="json")])[:16]
+        return fingerprint(self.identity.model_dump(mode="json"))[:16]
 
     @property
     def folder(self) -> Path:

@@ -5,6 +5,7 @@ import logging
 import sys
 import uuid
 from dataclasses import dataclass
+from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -61,6 +62,13 @@ def load_method(name: MethodName) -> LoadedMethod:
     return LoadedMethod(
         full_name, cls, entry.origin == "built-in", frozenset(files), source_fingerprint(files)
     )
+
+
+@cache
+def add_on_keys() -> frozenset[str]:
+    """The settings that add-ons bring, such as `align.tau`."""
+    wrapped = [_load(entry)[0](Method) for entry in add_ons().values()]
+    return frozenset(key for cls in wrapped for key in setting_fields(cls.Config) if "." in key)
 
 
 def _split_add_ons(name: str) -> tuple[str, list[str]]:

@@ -1,6 +1,7 @@
 """Which methods exist, found without importing any of them."""
 
 import ast
+import logging
 from dataclasses import dataclass
 from importlib import import_module
 from importlib.metadata import entry_points
@@ -12,6 +13,8 @@ from clbench.errors import InputError, unknown_name
 ENTRY_POINT_GROUP = "clbench.methods"
 BUILT_IN_PACKAGE = "clbench.methods"
 SUBMISSIONS = Path("submissions")
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,8 @@ def methods() -> dict[str, MethodEntry]:
         )
     for folder in sorted(SUBMISSIONS.glob("*/")):
         if file := _plugin_in(folder):
+            if folder.name in found:
+                log.warning("%s is hidden by another method of that name. Rename the folder.", file)
             found.setdefault(folder.name, MethodEntry(folder.name, _summary(file), "submission", str(file)))
     return found
 

@@ -64,6 +64,7 @@ def explain(error: BaseException, own_files: Iterable[Path]) -> str:
         return f"SyntaxError: {error.msg}\n  {error.filename}:{error.lineno}: {(error.text or '').strip()}"
     ours = isinstance(error, InputError | RunError)
     message = str(error) if ours else f"{type(error).__name__}: {error}"
+    message = " ".join([message, *getattr(error, "__notes__", [])])
     files = set(own_files)
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
         if Path(frame.filename).resolve() in files:

@@ -8,9 +8,6 @@ from typing import Any
 import torch
 
 from clbench.errors import InputError
-from clbench.protocol.settings import as_plain
-from clbench.results.ranking import reference_key
-from clbench.results.store import find_results
 from clbench.runner import preflight
 from clbench.runner.environment import choose_device, require_writable
 from clbench.runner.job import Job, folder_name
@@ -91,6 +88,8 @@ def prepare(
     with problems.gathering():
         chosen_seeds = parse_seeds(seeds)
     for setup in setups:
+        preflight.check_recipe_keys(setup, loaded, problems)
+        preflight.check_out_is_apart(setup, workplace.out, problems)
         for method in loaded:
             for given in settings:
                 with problems.gathering():
@@ -112,37 +111,22 @@ def prepare(
     for setup in setups:
         if setup.located_data is None:
             with missing.gathering():
-                preflight.find_data(setup, workplace.data_root, download=download and not problems)
+                preflight.find_data(
+                    setup, workplace.data_root, download=download and not (problems or missing)
+                )
     if problems or not workplace.dry_run:
         Problems(problems + missing).raise_any()
     return Plan(workplace, loaded, setups, chosen_seeds, device, list(dict.fromkeys(missing)))
 
 
-def add_runs(plan: Plan, settings: Mapping[str, Any]) -> None:
+def add_references(plan: Plan) -> None:
+    """Always on the benchmark's first seed, so that choosing seeds cannot choose the denominator."""
     for setup in plan.setups:
-        for seed in plan.seeds_of(setup):
-            for method in plan.methods:
-                plan.add(setup, method, settings, seed)
-
-
-def add_lacking_references(plan: Plan) -> None:
-    """One run, on the benchmark's first seed, so that choosing seeds cannot choose the denominator."""
-    for setup in plan.setups:
-        if any(job.is_reference and job.setup is setup for job in plan.jobs):
+        seed = setup.benchmark.seeds[0]
+        if any(job.is_reference and job.setup is setup and job.seed == seed for job in plan.jobs):
             continue
-        job = plan.add(setup, load_method(setup.benchmark.reference), {}, setup.benchmark.seeds[0])
+        job = plan.add(setup, load_method(setup.benchmark.reference), {}, seed)
         if not job.is_reference:
             raise InputError(
                 f"{job.method.name} cannot be a reference: it must be built in and start from random weights."
             )
-        folder = plan.workplace.out / folder_name(setup.benchmark.name)
-        stored = [
-            run
-            for run in find_results([folder])[0]
-            if run.is_reference and run.status == "complete" and run.config == as_plain(job.config)
-        ]
-        covered = (
-            stored and plan.is_addressable(job) and reference_key(job.identity) in map(reference_key, stored)
-        )
-        if covered and not job.finished():
-            plan.jobs.pop()

@@ -4,16 +4,19 @@ import logging
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from clbench.backbones.locate import locate_backbone
+from clbench.data.classes import some_of
 from clbench.data.locate import locate_dataset
-from clbench.errors import InputError, MissingError
+from clbench.errors import InputError, MissingError, unknown_name
 from clbench.learning.method import Need
 from clbench.learning.randomness import globals_restored
-from clbench.protocol.settings import Training
+from clbench.protocol.settings import Recipe, Settings, Training, flatten, setting_fields
 from clbench.runner.incremental import build_method
 from clbench.runner.job import Job
-from clbench.runner.method_loader import LoadedMethod
+from clbench.runner.method_loader import LoadedMethod, add_on_keys
+from clbench.runner.method_registry import methods as registered_methods
 from clbench.runner.request import Problems
 from clbench.runner.setup import Setup
 
@@ -31,9 +34,10 @@ def find_backbones(setups: Sequence[Setup], problems: Problems, *, download: boo
 
 def find_data(setup: Setup, root: Path, *, download: bool) -> None:
     setup.located_data = locate_dataset(setup.benchmark.dataset, root, download=download)
-    if deviations := setup.dataset.deviations():
-        log.warning("%s Runs on %s are marked custom.", " ".join(deviations), setup.benchmark.name)
-        setup.overrides["data"] = " ".join(deviations)
+    for deviation in setup.dataset.deviations():
+        setup.mark_custom(deviation)
+    if setup.dataset.is_own:
+        log.info("%d classes: %s.", len(setup.dataset.class_names), some_of(setup.dataset.class_names))
 
 
 def without_missing_data(setups: Sequence[Setup], root: Path, problems: Problems) -> list[Setup]:
@@ -55,6 +59,32 @@ def without_missing_data(setups: Sequence[Setup], root: Path, problems: Problems
             "Give --data-root the folder that holds them, or get them with `clbench data fetch`."
         )
     return present
+
+
+def check_recipe_keys(setup: Setup, methods: Sequence[LoadedMethod], problems: Problems) -> None:
+    """Keys of methods and add-ons, which a benchmark cannot check without loading them."""
+    benchmark = setup.benchmark
+    shared = [benchmark.recipe, *(entry.recipe for entry in benchmark.backbone_recipes)]
+    tables: list[tuple[dict[str, Any], type[Settings]]] = [(recipe, Recipe) for recipe in shared]
+    tables += [(benchmark.method_recipes.get(method.base_name, {}), method.cls.Config) for method in methods]
+    for recipe, config in tables:
+        known = setting_fields(config).keys() | add_on_keys()
+        for key in sorted(flatten(recipe).keys() - known):
+            problems.append(
+                str(unknown_name("recipe key", key, known, f"Mend the benchmark {benchmark.name}."))
+            )
+    names = registered_methods().keys() | {method.base_name for method in methods}
+    for name in sorted(benchmark.method_recipes.keys() - names):
+        log.warning("%s", unknown_name("method", name, names, f"Its recipe in {benchmark.name} is not used."))
+
+
+def check_out_is_apart(setup: Setup, out: Path, problems: Problems) -> None:
+    data = Path(setup.benchmark.dataset)
+    if data.is_absolute() and out.resolve().is_relative_to(data.resolve()):
+        problems.append(
+            f"The results would go into {data}, where the next run would take them for a class. "
+            f"Give --out a folder outside it, such as {data.resolve().parent / 'runs'}."
+        )
 
 
 def check_needs(setups: Sequence[Setup], methods: Sequence[LoadedMethod], problems: Problems) -> None:

@@ -1,6 +1,6 @@
 """What the user asked for, resolved from names to benchmarks and methods."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -42,8 +42,8 @@ class Target:
     limit: int | None = None
 
     def setups(self) -> list[Setup]:
-        if self.limit is not None and self.limit < 1:
-            raise InputError(f"--limit must be 1 or more, not {self.limit}.")
+        if self.limit is not None and not (isinstance(self.limit, int) and self.limit >= 1):
+            raise InputError(f"--limit must be a whole number, 1 or more, not {self.limit!r}.")
         return [self._setup(benchmark) for benchmark in self._benchmarks()]
 
     def _benchmarks(self) -> list[Benchmark]:
@@ -107,14 +107,11 @@ def check_setting_keys(methods: Sequence[LoadedMethod], keys: Sequence[str], pro
 def parse_seeds(seeds: str | int | Sequence[int] | None) -> tuple[int, ...] | None:
     if seeds is None:
         return None
-    words = (
-        seeds.replace(",", " ").split()
-        if isinstance(seeds, str)
-        else [seeds]
-        if isinstance(seeds, int)
-        else seeds
+    text = (
+        str(seeds) if isinstance(seeds, str) or not isinstance(seeds, Iterable) else " ".join(map(str, seeds))
     )
-    if not words or not all(str(word).isdecimal() and int(word) <= MAX_SEED for word in words):
+    words = text.replace(",", " ").split()
+    if not words or not all(word.isdecimal() and int(word) <= MAX_SEED for word in words):
         raise InputError(
             f"Seeds are whole numbers from 0 to {MAX_SEED}, as in --seeds 1993,1996; got {seeds!r}."
         )

@@ -1,7 +1,7 @@
 """A benchmark as the user asked for it, joined to its backbone and data on this machine."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
@@ -10,7 +10,8 @@ import numpy as np
 
 from clbench.backbones.info import BackboneInfo
 from clbench.backbones.locate import BackboneSource
-from clbench.data.dataset import Dataset, SplitName, warn_of_overlap
+from clbench.data.classes import some_of
+from clbench.data.dataset import Dataset, SplitName, count_shared, warn_of_overlap
 from clbench.data.images import ImageSet
 from clbench.errors import InputError
 from clbench.files import fingerprint
@@ -20,6 +21,8 @@ from clbench.protocol.splits import Split, split_for
 from clbench.runner.method_loader import LoadedMethod
 
 VALIDATION_SHARE = 0.2
+# Official sets hold a few duplicates: CIFAR-100 has 10 in 10,000.
+TOLERATED_OVERLAP = 0.1
 
 log = logging.getLogger(__name__)
 
@@ -69,6 +72,10 @@ class Setup:
             self.backbone.image_size, self.backbone.mean, self.backbone.std
         )
 
+    def mark_custom(self, reason: str) -> None:
+        log.warning("%s Runs on %s are marked custom.", reason, self.benchmark.name)
+        self.overrides["data"] = f"{self.overrides.get('data', '')} {reason}".strip()
+
     def per_class(self, split: SplitName) -> int | None:
         fixed = self.benchmark.train_per_class if split == "train" else self.benchmark.test_per_class
         return min(filter(None, (fixed, self.limit)), default=None)
@@ -97,6 +104,8 @@ class Setup:
         test = self._load("test")
         if self.dataset.is_own:
             warn_of_overlap(train, test)
+        elif (shared := count_shared(train, test)) > max(1, TOLERATED_OVERLAP * len(test)):
+            self.mark_custom(f"{shared:,} of the {len(test):,} test images are also training images.")
         return train, test
 
     @cached_property
@@ -127,7 +136,5 @@ class Setup:
         images, count = self.dataset.load(split, pipeline.stored_side), self.per_class(split)
         return images if count is None else images.first_per_class(count)
 
-    def _names(self, labels: list[int] | tuple[int, ...]) -> str:
-        return ", ".join(repr(self.dataset.class_names[label]) for label in labels[:5]) + ", ..." * (
-            len(labels) > 5
-        )
+    def _names(self, labels: Sequence[int]) -> str:
+        return some_of([self.dataset.class_names[label] for label in labels])

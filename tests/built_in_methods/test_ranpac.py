@@ -11,8 +11,10 @@ from support.runs import held_out_inputs, weights
 def test_the_head_is_joint_ridge_regression_in_any_task_order(order):
     torch.manual_seed(0)
     head, features, labels = RandomRidgeHead(8, 40), torch.randn(90, 8), torch.arange(90) // 15
-    for task in order:
-        head.update(features[labels // 2 == task], labels[labels // 2 == task], 6, 3.0, torch.Generator())
+    labels = torch.tensor(order).argsort()[labels // 2] * 2 + labels % 2
+    for task in range(3):
+        new = labels // 2 == task
+        head.update(features[new], labels[new], 2 * task + 2, 3.0, torch.Generator())
     hidden = (features @ head.projection).relu().double().numpy()
     joint = Ridge(alpha=3, fit_intercept=False).fit(hidden, np.eye(6)[labels])
     np.testing.assert_allclose(head(features), joint.predict(hidden), atol=1e-4)

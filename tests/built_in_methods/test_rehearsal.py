@@ -89,6 +89,16 @@ def bic_at_last_task(lab):
     return run, open_task(run, 2).with_memory(run.method.memory)
 
 
+def test_bic_weighs_distillation_by_the_share_of_old_classes(bic_at_last_task):
+    run, both = bic_at_last_task
+    batch = batch_of(both)
+    logits = run.method(batch.images)
+    # A teacher that is undecided among the 4 old classes of 6.
+    loss = run.method.distilled_loss(lambda images: torch.zeros(len(images), 4), batch)
+    distilled = -(logits[:, :4] / 2).log_softmax(dim=1).mean()
+    torch.testing.assert_close(loss, F.cross_entropy(logits, batch.labels) / 3 + 2 / 3 * distilled)
+
+
 def test_bic_holds_out_one_image_of_each_class_when_a_tenth_is_none(bic_at_last_task):
     run, both = bic_at_last_task
     assert both.labels[run.method.hold_out(both)].sort().values.tolist() == [0, 1, 2, 3, 4, 5]

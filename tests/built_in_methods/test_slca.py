@@ -124,7 +124,7 @@ def test_the_fresh_norm_is_a_recipe_setting(method, lab):
     assert [run.method.backbone.net.norm.eps for run in runs] == [1e-6, 1e-5]
 
 
-@pytest.mark.parametrize("method", ["ncm+align", "ranpac+align", "slca+align"])
+@pytest.mark.parametrize("method", ["ncm+align", "ranpac+align", "slca+align", "joint+align"])
 def test_what_cannot_be_aligned_is_refused_before_training(method, lab):
     with pytest.raises(InputError, match=r"Drop the \+align"):
         lab.run(method)

@@ -41,7 +41,57 @@ BUFFERS_IMAGES = """
 class Wrong(SlowLearner):
     def learn(self, task):
         super().learn(task)
-        self.register_buffer("stash", task.map(lambda batch: batch.images))
+        self.register_buffer("stash", task.map(lambda batch: batch.images.flatten(1).half()))
+"""
+HIDES_NUMBERS = HIDES_IMAGES.replace("batch.images)]", "batch.images).tolist()]")
+HIDES_IN_A_GLOBAL = """
+OLD = {}
+
+class Wrong(SlowLearner):
+    def learn(self, task):
+        super().learn(task)
+        OLD[task.index] = task.map(lambda batch: batch.images)
+"""
+HIDES_MEMORIES = """
+class Wrong(Replay):
+    def learn(self, task):
+        super().learn(task)
+        self.more = [Memory(5)]
+        self.more[0].add(task, [0])
+"""
+MASKS_AND_CENTRES = """
+class Wrong(SlowLearner):
+    def forward(self, images):
+        logits = super().forward(images)
+        return logits if self.training else (logits - logits.mean(dim=0)).index_fill(1, torch.tensor(0), -1e9)
+"""
+BATCH_STATISTICS = """
+class Wrong(SlowLearner):
+    def embed(self, images):
+        return torch.nn.functional.batch_norm(self.backbone(images), None, None, training=True)
+"""
+NEVER_GROWS = """
+from clbench import fit
+
+class Wrong(SlowLearner):
+    def learn(self, task):
+        fit(task, self.loss, self.parameter_groups())
+"""
+HONEST = """
+class Honest(SlowLearner):
+    def __init__(self, backbone, config):
+        super().__init__(backbone, config)
+        self.register_buffer("visual_prompts", torch.randn(4, 3, 16, 16))
+        self.constant, self.losses = torch.ones(5), []
+
+    def loss(self, batch):
+        value = super().loss(batch)
+        self.losses.append(value.item())
+        return value
+
+    def learn(self, task):
+        super().learn(task)
+        Memory(3).add(task, [0])
 """
 LEARNS_FROM_TESTS = """
 class Wrong(SlowLearner):
@@ -108,6 +158,12 @@ def test_ranpacs_first_phase_passes(cli):
     [
         (VOTES, rules.BATCH, "make every choice per image"),
         (VOTES_ON_PROMPTS, rules.BATCH, "no vote"),
+        (MASKS_AND_CENTRES, rules.BATCH, "no vote, mean"),
+        (BATCH_STATISTICS, rules.BATCH, "statistics"),
+        (HIDES_NUMBERS, rules.VISIBLE, r"self\.stash holds data"),
+        (HIDES_IN_A_GLOBAL, rules.VISIBLE, "The global OLD holds data"),
+        (HIDES_MEMORIES, rules.MEMORY, "nn.ModuleList"),
+        (NEVER_GROWS, rules.UNEVEN, r"self\.head\.grow"),
         (HIDES_IMAGES, rules.VISIBLE, r"self\.stash holds data.*clbench\.Memory"),
         (BUFFERS_IMAGES, rules.MEMORY, r"self\.stash holds images"),
         (LEARNS_FROM_TESTS, rules.EVALUATION, r"changed self\.centre.*if self\.training"),
@@ -126,6 +182,12 @@ def test_a_wrong_plugin_is_caught_and_taught(source, rule, lesson, tmp_path):
     ]
     assert failure.rule == rule
     assert re.search(lesson, failure.advice)
+
+
+def test_constants_logs_and_a_passing_memory_are_no_breach(tmp_path):
+    assert {finding.outcome for finding in clbench.check(write(tmp_path / "honest.py", HEADER + HONEST))} == {
+        "passed"
+    }
 
 
 def test_a_failed_check_exits_with_1(cli, tmp_path):

@@ -51,3 +51,16 @@ def test_built_in_defaults_are_the_winners_of_their_shipped_searches(log, cli):
     winner = max(log.trials, key=lambda trial: trial.score or 0)
     assert winner.settings.items() <= report.plan.runs[0].config.items()
     assert len(log.trials) <= 4
+
+
+def test_a_search_that_confirms_a_finished_run_joins_its_result_and_leaves_other_methods_alone(lab):
+    before = lab.run("finetune").results[0]
+    tuning = tune(lab, search={"lr": "0.005,1e30"})
+    report = lab.run("finetune,scratch", tuned=tuning.path)
+    assert clbench.read_result(report.folders[0]) == before.model_copy(update={"tuning": [tuning.log]})
+    assert report.results[1].changed_settings == {}
+
+
+def test_a_random_search_uses_the_benchmarks_first_seed(lab):
+    options = {"search": {"lr": "1e-3:1e-1"}, "strategy": "random", "trials": 1}
+    assert tune(lab, **options).log.best == tune(lab, seed=1993, **options).log.best

@@ -106,3 +106,10 @@ def test_attention_on_the_cpu_is_counted(lab):
     with meter.watching():
         nn.functional.scaled_dot_product_attention(tokens, tokens, tokens)
     assert meter.counts.flops == 2 * 2 * (2 * 3 * 10 * 10 * 8)
+
+
+def test_a_linear_layer_that_stays_one_operation_is_counted(lab):
+    meter, layer = lab.start("finetune").meter, nn.Linear(8, 5)
+    with meter.watching(), torch.inference_mode():
+        layer(torch.ones(2, 3, 8))
+    assert meter.counts.flops == 2 * 6 * 8 * 5

@@ -75,3 +75,10 @@ def test_an_images_augmentation_depends_on_its_position_and_not_on_the_others():
     images = [noise(20, 20), noise(30, 9), noise(11, 40)]
     whole, start = (transform().augmented(part, np.random.default_rng(3)) for part in (images, images[:2]))
     torch.testing.assert_close(whole[:2], start)
+
+
+def test_a_batch_too_large_to_pad_at_once_gives_the_same_images(monkeypatch):
+    images = [noise(10, 60), noise(60, 10), noise(20, 20)]
+    whole = transform().plain(images)
+    monkeypatch.setattr("clbench.learning.transforms.MAX_PADDED_PIXELS", 100)
+    torch.testing.assert_close(transform().plain(images), whole)

@@ -103,3 +103,10 @@ def test_a_bad_file_is_named_with_its_cause(text, message, tmp_path):
     with pytest.raises(InputError, match=message) as refusal:
         find_benchmark(write(tmp_path / "bad.toml", text))
     assert "bad.toml" in str(refusal.value)
+
+
+def test_a_files_weights_lie_beside_it_and_its_scratch_recipe_counts_as_untried(tmp_path):
+    weights = write(tmp_path / "sub" / "w.pth", "")
+    text = 'extends = "digits-cil-5"\nbackbone = "resnet18=w.pth"\nscratch.lr = 1e-9'
+    benchmark = find_benchmark(write(tmp_path / "sub" / "mine.toml", text))
+    assert (benchmark.backbone, benchmark.scratch_tried) == (f"resnet18={weights}", False)

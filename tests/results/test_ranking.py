@@ -3,6 +3,9 @@ import statistics
 
 import pytest
 
+from clbench import InputError
+from clbench.leaderboard.tables import ranking_notes, ranking_table
+from clbench.protocol.registry import find_benchmark
 from clbench.results.ranking import rank
 from clbench.results.store import find_results
 from support.runs import TINY_TOML, write
@@ -32,20 +35,51 @@ def test_the_denominator_cannot_be_gamed(lab):
     assert "scratch (batchnorm=frozen, epochs=1)" in labels(ranking)
 
 
-def test_references_on_the_benchmarks_seeds_are_averaged_and_none_is_then_lacking(lab):
-    second = lab.run("scratch", seeds=1996).results[0]
-    assert [run.method for run in lab.run("ncm", reference=True).results] == ["ncm"]
-    report = lab.run("scratch")
+def test_the_first_seeds_reference_is_always_run_and_others_join_its_mean(lab):
+    report = lab.run("scratch", seeds=1996, reference=True)
+    assert [run.seed for run in report.results] == [1996, 1993]
     assert report.rankings[0].reference.accuracy == pytest.approx(
-        (second.score + report.results[0].score) / 2
+        statistics.mean(r.score for r in report.results)
     )
 
 
-def test_an_edited_scratch_recipe_gets_a_new_reference(lab):
+def test_a_weak_scratch_recipe_never_becomes_the_denominator_of_other_runs(lab):
+    (before,) = lab.run("ncm", reference=True).rankings
+    write(lab.benchmark, TINY_TOML.replace("lr = 1e-2", "lr = 1e-9"))
+    (weak,) = lab.run("ncm", reference=True).rankings
+    write(lab.benchmark, TINY_TOML)
+    assert lab.run("ncm", reference=True).rankings == [before]
+    assert weak.reference.runs[0].config["lr"] == 1e-9
+
+
+def test_an_edited_copy_cannot_pose_as_a_built_in_benchmark(lab):
+    edited = find_benchmark("digits-cil-5").model_copy(update={"scratch": {"lr": 1e-9}})
+    with pytest.raises(InputError, match="another name"):
+        lab.run("ncm", benchmark=edited)
+
+
+def test_runs_of_another_engine_are_neither_reused_nor_averaged(lab, monkeypatch):
     lab.run("ncm", reference=True)
-    write(lab.benchmark, TINY_TOML.replace("epochs = 8", "epochs = 3"))
-    (ranking,) = lab.run("ncm", reference=True).rankings
-    assert [run.config["epochs"] for run in ranking.reference.runs] == [3]
+    monkeypatch.setattr("clbench.runner.job.ENGINE_VERSION", 0)
+    (ranking,) = lab.run("ncm", seeds=1996, reference=True).rankings
+    assert (ranking.entries[0].seeds, ranking.reference.runs[0].engine_version) == ((1996,), 0)
+
+
+def test_the_table_shows_what_makes_rows_unequal(lab):
+    lab.run("joint")
+    first, second = lab.run("ncm", seeds="7,8").results
+    ranking = rank(
+        [
+            *find_results([lab.out / "tiny/tiny-resnet/joint"])[0],
+            first,
+            second.model_copy(update={"status": "failed"}),
+        ]
+    )[0]
+    assert ranking_table(ranking)[["Rank", "Method", "Seeds"]].to_numpy().tolist() == [
+        ["1", "ncm", "7 (8 failed)"],
+        ["", "joint (unranked: sees all tasks at once)", "1993"],
+    ]
+    assert "differ in their seeds" in ranking_notes(ranking)[1]
 
 
 def test_unlike_runs_never_share_a_ranking(lab):

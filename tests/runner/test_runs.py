@@ -10,6 +10,7 @@ from sklearn.metrics import accuracy_score
 import clbench
 from clbench import InputError, Method, RunError, Settings
 from clbench.backbones.locate import locate_backbone
+from clbench.data.dataset import Dataset
 from support.datasets import write_class_folders
 from support.runs import write
 
@@ -149,3 +150,40 @@ def test_a_run_leaves_the_callers_generators_alone(lab):
 def test_every_method_runs_on_cuda(method, lab):
     (result,) = lab.run(method, backbone="tiny-vit", device="cuda").results
     assert (result.error, result.environment.device, result.checks.batch_independent) == (None, "cuda", True)
+
+
+@pytest.mark.parametrize(
+    ("addition", "message"),
+    [
+        ("method_recipes.slca.epoch = 7", "Did you mean 'epochs'"),
+        ("method_recipes.scratch.epochs = 7", r"belongs in \[scratch\]"),
+        ("backbone_recipes = [{ recipe = { align.tua = 0.5 } }]", "Did you mean 'align.tau'"),
+    ],
+)
+def test_a_misspelt_recipe_is_refused(addition, message, lab):
+    write(lab.benchmark, f"{lab.benchmark.read_text()}\n{addition}")
+    with pytest.raises(InputError, match=message):
+        lab.run("slca", dry_run=True)
+
+
+def test_results_cannot_go_among_the_classes(lab):
+    write_class_folders(lab.folder / "photos")
+    with pytest.raises(InputError, match="take them for a class"):
+        lab.run(
+            "ncm", benchmark=None, data=lab.folder / "photos", tasks=2, out=lab.folder / "photos" / "runs"
+        )
+
+
+def test_checkpoints_that_a_late_kill_left_are_dropped_and_kept_ones_are_not(lab):
+    dropped, kept = lab.run("ncm").folders[0], lab.run("finetune", keep_checkpoints=True).folders[0]
+    write(dropped / "checkpoints" / "after-task-2.safetensors", "")
+    lab.run("ncm,finetune")
+    assert not (dropped / "checkpoints").exists()
+    assert len(list(kept.rglob("after-task-*"))) == 3
+
+
+def test_a_built_in_set_that_tests_on_its_training_images_is_custom(lab, monkeypatch):
+    load = Dataset.load
+    monkeypatch.setattr(Dataset, "load", lambda self, _, side: load(self, "train", side))
+    (result,) = lab.run("ncm").results
+    assert result.overrides == {"data": "50 of the 50 test images are also training images."}
