@@ -10,7 +10,7 @@ from clbench.methods.replay import Replay, ReplayRecipe
 
 class DERPlusPlus(Replay):
     class Config(ReplayRecipe):
-        logit_weight: float = from_recipe(0.3, ge=0)
+        logit_weight: float = from_recipe(0.1, ge=0)
         """The paper's alpha."""
         label_weight: float = from_recipe(0.5, ge=0)
         """The paper's beta."""
