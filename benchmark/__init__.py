@@ -17,12 +17,15 @@ if TYPE_CHECKING:
     from clbench.api.tune import Tuning, tune
     from clbench.backbones.model import Backbone
     from clbench.errors import InputError, RunError
+    from clbench.learning.embedded import EmbeddedTask, FeatureBatch
     from clbench.learning.fit import fit
     from clbench.learning.frozen import Frozen
     from clbench.learning.head import LinearHead
     from clbench.learning.memory import Memory
     from clbench.learning.method import Method, Need
+    from clbench.learning.rate_sweep import RateSweep
     from clbench.learning.task import Batch, Task
+    from clbench.learning.views import View
     from clbench.protocol.benchmark import Benchmark
     from clbench.protocol.settings import Recipe, ScratchRecipe, Settings, Training, from_recipe
     from clbench.results.schema import Result
@@ -39,12 +42,15 @@ _MODULES = {
     "api.tune": ["Tuning", "tune"],
     "backbones.model": ["Backbone"],
     "errors": ["InputError", "RunError"],
+    "learning.embedded": ["EmbeddedTask", "FeatureBatch"],
     "learning.fit": ["fit"],
     "learning.frozen": ["Frozen"],
     "learning.head": ["LinearHead"],
     "learning.memory": ["Memory"],
     "learning.method": ["Method", "Need"],
+    "learning.rate_sweep": ["RateSweep"],
     "learning.task": ["Batch", "Task"],
+    "learning.views": ["View"],
     "protocol.benchmark": ["Benchmark"],
     "protocol.settings": ["Recipe", "ScratchRecipe", "Settings", "Training", "from_recipe"],
     "results.schema": ["Result"],

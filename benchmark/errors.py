@@ -16,6 +16,10 @@ class RunError(Exception):
     """One run cannot go on. It is marked as failed, and the other runs continue."""
 
 
+class DivergedError(RunError):
+    """Training gave numbers that are not finite. In a sweep, that only rules out one trial."""
+
+
 def unknown_name(kind: str, name: str, known: Iterable[str], hint: str = "") -> InputError:
     """The error for a misspelt name: it offers the nearest valid ones, or all if none is near."""
     names = sorted(set(known))

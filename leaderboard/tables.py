@@ -2,10 +2,18 @@
 
 import pandas as pd
 
-from clbench.results.ranking import Entry, Ranking
+from clbench.results.ranking import Entry, Ranking, describe_settings
 
-_METRICS = {"Last-Acc": "last_acc", "Inc-Acc": "inc_acc", "Forgetting": "forgetting"}
-SCORE_COLUMNS = ("vs. scratch", *_METRICS)
+_METRICS = {
+    "class-incremental": {
+        "Last-Acc": "last_acc",
+        "Inc-Acc": "inc_acc",
+        "Learning": "learning_acc",
+        "Forgetting": "forgetting",
+    },
+    "task-incremental": {"Avg-Acc": "avg_acc", "Learning": "learning_acc", "Forgetting": "forgetting"},
+    "probe": {"Accuracy": "last_acc"},
+}
 GAP = "-"
 
 
@@ -29,7 +37,13 @@ def ranking_notes(ranking: Ranking) -> list[str]:
             "The rows differ in their seeds, and class order alone can move accuracy by several points."
         )
     remarks = {f"{entry.label}: {note}": None for entry in ranking.entries for note in entry.runs[0].notes}
-    return [*notes, *remarks]
+    swept = [entry for entry in [*ranking.entries, ranking.reference] if entry and entry.runs[0].sweep]
+    return [*notes, *remarks, *map(_chosen_note, swept)]
+
+
+def _chosen_note(entry: Entry) -> str:
+    choices = dict.fromkeys(describe_settings(run.sweep.chosen) for run in entry.runs if run.sweep)
+    return f"{entry.label}: chosen on validation images: {'; '.join(choices)}."
 
 
 def _reference_note(ranking: Ranking) -> str:
@@ -42,19 +56,24 @@ def _reference_note(ranking: Ranking) -> str:
 
 
 def _row(entry: Entry, place: str, label: str) -> dict[str, str]:
+    metrics = _METRICS[entry.runs[0].scenario]
     return {
         "Rank": place,
         "Method": label,
-        "vs. scratch": GAP if entry.relative is None else f"{entry.relative:+.1%}",
-        **{column: _mean_and_spread(entry.metric(name)) for column, name in _METRICS.items()},
+        "vs. scratch": as_relative(entry.relative),
+        **{column: mean_and_spread(entry.metric(name)) for column, name in metrics.items()},
         "Seeds": " ".join([*map(str, entry.seeds), *(f"({seed} failed)" for seed in entry.failed_seeds)]),
         "Time": _duration(entry.cost("seconds")),
-        "Compute": _scaled(entry.cost("flops"), "FLOP"),
-        "State": _scaled(entry.cost("state_bytes"), "B"),
+        "Compute": scaled(entry.cost("flops"), "FLOP"),
+        "State": scaled(entry.cost("state_bytes"), "B"),
     }
 
 
-def _mean_and_spread(value: tuple[float, float | None] | None) -> str:
+def as_relative(score: float | None) -> str:
+    return GAP if score is None else f"{score:+.1%}"
+
+
+def mean_and_spread(value: tuple[float, float | None] | None) -> str:
     if value is None:
         return GAP
     mean, spread = value
@@ -67,7 +86,7 @@ def _duration(seconds: float) -> str:
     return f"{seconds / 60:.1f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
 
 
-def _scaled(amount: float, unit: str) -> str:
+def scaled(amount: float, unit: str) -> str:
     prefixes = ["", "k", "M", "G", "T", "P", "E"]
     while amount >= 999.5 and len(prefixes) > 1:
         amount, prefixes = amount / 1000, prefixes[1:]

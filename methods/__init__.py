@@ -9,7 +9,10 @@ METHODS = {
         "All data at once, from random weights: the reference for relative scores",
     ),
     "joint": ("joint:Joint", "All data at once, from pre-trained weights"),
-    "finetune": ("finetune:Finetune", "Task after task, with one rate for backbone and head"),
+    "finetune": (
+        "finetune:Finetune",
+        "Task after task, all weights, with a supervised or self-supervised loss",
+    ),
     "slow-learner": ("slow_learner:SlowLearner", "Task after task, with a much lower rate for the backbone"),
     "slca": ("slca:SLCA", "Slow learner with classifier alignment (Zhang et al., 2023)"),
     "ncm": ("ncm:NearestClassMean", "Frozen backbone; the class mean nearest by cosine"),
@@ -22,6 +25,16 @@ METHODS = {
     "l2p": ("l2p:L2P", "Frozen ViT; each image picks prompts from a pool"),
     "dualprompt": ("dualprompt:DualPrompt", "Frozen ViT; a shared prefix and one per task, picked per image"),
     "ranpac": ("ranpac:RanPAC", "First-task adapters, then ridge regression on random features"),
+    "linear": ("linear:Linear", "Frozen backbone; a linear head on cached features"),
+    "linear-replay": (
+        "linear_replay:LinearReplay",
+        "linear, with extra steps on 2 images of each earlier task",
+    ),
+    "continual": ("strategies:Continual", "Pretraining: from stage A, on B only"),
+    "warm-start": ("strategies:WarmStart", "Pretraining: from stage A, on A and B"),
+    "retrain": ("strategies:Retrain", "Pretraining: from random weights, on A and B"),
+    "a-only": ("strategies:AOnly", "Pretraining: from random weights, on A only"),
+    "b-only": ("strategies:BOnly", "Pretraining: from random weights, on B only"),
 }
 
 ADD_ONS = {

@@ -1,14 +1,35 @@
-"""Sequential fine-tuning with one rate for everything: the baseline of Zhang et al. (2023)."""
+"""Sequential fine-tuning: the baseline of Zhang et al. (2023), and Table 3 of Galashov et al. (2023)."""
 
-from typing import Any
+from typing import Any, Literal
 
-from clbench import Training, from_recipe
-from clbench.methods.slow_learner import SlowLearner
+from torch import Tensor
+
+from clbench import Backbone, Batch, Method, Task, fit, from_recipe
+from clbench.methods.objectives import Objective, ObjectiveRecipe
 
 
-class Finetune(SlowLearner):
-    class Config(Training):
+class Finetune(Method):
+    class Config(ObjectiveRecipe):
         lr: float = from_recipe(0.005, gt=0)
+        beta: float = from_recipe(1.0, gt=0)
+        """The backbone's rate, as a share of `lr`."""
+        logits: Literal["task", "seen"] = from_recipe("task")
+        """What cross-entropy covers. With `seen`, the rows of earlier classes train too."""
+
+    def __init__(self, backbone: Backbone, config: Config) -> None:
+        super().__init__(backbone, config)
+        self.objective = Objective(backbone, config)
+
+    def learn(self, task: Task) -> None:
+        self.head.grow(len(task.classes), train_old=self.config.logits == "seen")
+        fit(task, self.loss, self.parameter_groups())
+
+    def loss(self, batch: Batch) -> Tensor:
+        first = batch.classes.start if self.config.logits == "task" else 0
+        return self.objective(self.backbone, self.head, batch, first)
 
     def parameter_groups(self) -> list[dict[str, Any]]:
-        return [{"params": self.parameters(), "lr": self.config.lr}]
+        return [
+            {"params": self.backbone.parameters(), "lr": self.config.lr * self.config.beta},
+            {"params": [*self.head.parameters(), *self.objective.parameters()], "lr": self.config.lr},
+        ]

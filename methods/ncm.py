@@ -30,4 +30,5 @@ class NearestClassMean(Method):
         features, labels = task.features()
         # Means of the raw features: normalising first would be another method.
         means = torch.stack([features[labels == label].mean(dim=0) for label in task.classes])
-        self.head.means = torch.cat([self.head.means, means])
+        # A probe's few images may lack a class.
+        self.head.means = torch.cat([self.head.means, means.nan_to_num()])

@@ -62,6 +62,10 @@ def analyze(
             f"{comparison.name} does not train on all tasks at once. Give --joint a method that does."
         )
     target = Target(suite, benchmark, data, tasks, backbone, overrides or {}, limit)
+    if any(setup.benchmark.scenario != "class-incremental" for setup in target.setups()):
+        raise InputError(
+            "analyze follows class-incremental runs. Choose such a benchmark, as in --suite lite."
+        )
     plan = prepare(method, target, Workplace(files.data_root(data_root), out, device), [given], seed)
     if any(loaded.cls.sees == "all" for loaded in plan.methods):
         raise InputError(

@@ -6,11 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from clbench.errors import InputError
-from clbench.inspection.conformance import BENCHMARK, SMALL_SETTINGS, Finding, Inspection
+from clbench.inspection.conformance import BENCHMARK, PRETRAINING, SMALL_SETTINGS, Finding, Inspection
+from clbench.learning.checkpoints import SnapshotPolicy
 from clbench.learning.method import Need
 from clbench.learning.randomness import globals_restored
 from clbench.progress import quiet
 from clbench.protocol.settings import setting_fields
+from clbench.runner.execute import Executor
 from clbench.runner.method_loader import LoadedMethod, MethodName
 from clbench.runner.plan import Workplace, prepare
 from clbench.runner.request import Problems, Target, load_methods
@@ -29,11 +31,17 @@ def check(
     backbone = backbone or ("tiny-vit" if Need.VIT in loaded[0].cls.needs else "tiny-resnet")
     with tempfile.TemporaryDirectory() as folder, globals_restored(), quiet():
         workplace = Workplace(Path(folder), Path(folder), "cpu")
-        plan = prepare(method, Target(benchmark=BENCHMARK, backbone=backbone), workplace, [given])
-        job = plan.add(plan.setups[0], plan.methods[0], given, BENCHMARK.seeds[0])
+        benchmark = PRETRAINING if Need.BUDGET in loaded[0].cls.needs else BENCHMARK
+        plan = prepare(method, Target(benchmark=benchmark, backbone=backbone), workplace, [given])
+        plan.add_all(plan.setups[0], [(plan.methods[0], given)], benchmark.seeds[0])
         plan.check()
+        *stage_a, job = plan.jobs
+        Executor(plan.device, "", SnapshotPolicy()).run_all(stage_a)
         return Inspection(job).findings()
 
 
 def _small_settings(method: LoadedMethod) -> dict[str, Any]:
-    return {key: value for key, value in SMALL_SETTINGS.items() if key in setting_fields(method.cls.Config)}
+    keys = setting_fields(method.cls.Config).keys() - (
+        {"epochs"} if Need.BUDGET in method.cls.needs else set()
+    )
+    return {key: value for key, value in SMALL_SETTINGS.items() if key in keys}

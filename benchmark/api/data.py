@@ -12,7 +12,7 @@ from clbench.errors import InputError, MissingError
 from clbench.progress import show_messages
 from clbench.protocol.benchmark import Benchmark
 from clbench.runner.request import Target
-from clbench.runner.setup import Setup
+from clbench.runner.setup import Setup, with_probes
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ def fetch_data(
 def _survey(target: Target, root: str | Path | None, *, download: bool) -> list[Resource]:
     show_messages()
     found: dict[tuple[str, str], Resource] = {}
-    for setup in target.setups():
+    for setup in with_probes(target.setups()):
         if ("weights", setup.backbone_name) not in found or found["weights", setup.backbone_name].usable:
             found["weights", setup.backbone_name] = _weights(setup, download)
         found["data", setup.benchmark.dataset] = _data(setup, files.data_root(root), download)

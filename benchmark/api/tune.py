@@ -66,6 +66,8 @@ def tune(
         setups = target.setups()
     if len(loaded) > 1 or len(setups) > 1:
         problems.append("Tune one method on one benchmark at a time: give one --method and --benchmark.")
+    if any(setup.benchmark.stages for setup in setups):
+        problems.append("Pretraining holds no images out, so it cannot be tuned. Compare its probes' sweeps.")
     problems.extend(
         f"{key} is both searched and fixed. Drop it from --set." for key in search if key in fixed
     )

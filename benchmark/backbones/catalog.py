@@ -85,6 +85,13 @@ BACKBONES: Mapping[str, BackboneInfo] = {
         "hub",
         "facebook/dinov2-small",
     ),
+    "small-resnet": BackboneInfo(
+        "small-resnet",
+        "A 7-layer ResNet with random weights, to pretrain on a laptop",
+        "random",
+        "seed",
+        timm_name="small-resnet",
+    ),
     "tiny-vit": BackboneInfo(
         "tiny-vit",
         "A 5-block ViT with fixed random weights, for tests",

@@ -1,4 +1,4 @@
-"""Networks small enough for tests and `clbench check`."""
+"""Networks small enough for tests, for `clbench check`, and to pretrain on a laptop."""
 
 from collections.abc import Callable
 
@@ -29,5 +29,25 @@ def tiny_resnet(image_size: int) -> nn.Module:
     return net
 
 
-TINY_NETWORKS: dict[str, Callable[[int], nn.Module]] = {"tiny-vit": tiny_vit, "tiny-resnet": tiny_resnet}
+def small_resnet(image_size: int) -> nn.Module:
+    """For images of 32 px, of which ImageNet's stem would throw most away."""
+
+    def halving(inputs: int, outputs: int) -> nn.Module:
+        shortcut = ConvNormAct(inputs, outputs, 1, stride=2, apply_act=False)
+        return BasicBlock(inputs, outputs, stride=2, downsample=shortcut)
+
+    return nn.Sequential(
+        ConvNormAct(3, 16, 3),
+        halving(16, 32),
+        halving(32, 64),
+        halving(64, 128),
+        SelectAdaptivePool2d(pool_type="avg", flatten=True),
+    )
+
+
+TINY_NETWORKS: dict[str, Callable[[int], nn.Module]] = {
+    "tiny-vit": tiny_vit,
+    "tiny-resnet": tiny_resnet,
+    "small-resnet": small_resnet,
+}
 TINY_IMAGE_SIZE = 32

@@ -52,6 +52,7 @@ _VTAB_TASKS = {
 
 _ALL = (
     DatasetInfo("digits", "scikit-learn's 8 x 8 handwritten digits", 10, 1_438, 359),
+    DatasetInfo("sprites", "Sprites that clbench renders, labelled by orientation", 8, 800, 1_600),
     DatasetInfo("cifar100", "CIFAR-100", 100, 50_000, 10_000),
     DatasetInfo("tinyimagenet", "Tiny ImageNet, tested on its validation set", 200, 100_000, 10_000),
     DatasetInfo(

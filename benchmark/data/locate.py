@@ -10,6 +10,7 @@ from clbench.data.own import own_dataset
 from clbench.data.search import best_copy, candidate_folders
 from clbench.data.source import Source
 from clbench.data.sources.digits import bundled_digits
+from clbench.data.sources.sprites import rendered_sprites
 from clbench.data.sources.vtab import vtab_source
 from clbench.errors import InputError, MissingError, unknown_name
 
@@ -21,6 +22,8 @@ def locate_dataset(name: str, root: Path, *, download: bool) -> Dataset:
     """
     if name == "digits":
         return bundled_digits()
+    if name == "sprites":
+        return rendered_sprites()
     if name not in DATASETS:
         path = Path(name).expanduser()
         if len(path.parts) <= 1 and not path.suffix and not (name and path.exists()):

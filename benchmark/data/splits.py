@@ -65,10 +65,12 @@ class ArraySplit:
     file: Path
     read: Callable[[Path], tuple[Pixels, Indices]]
     known_count: int | None = None
+    part: str = ""
+    """Tells apart the splits of one file."""
 
     @property
     def identity(self) -> str:
-        return str(self.file)
+        return f"{self.file}{self.part}"
 
     def stamp(self) -> str:
         return stamp_files([self.file])

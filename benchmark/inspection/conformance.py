@@ -15,7 +15,9 @@ from clbench.learning.memory import MemoryLimitError
 from clbench.learning.state import digest
 from clbench.learning.transforms import Transform
 from clbench.protocol.benchmark import Benchmark, Pipeline
+from clbench.protocol.stages import Stages
 from clbench.runner.evaluate import is_batch_independent, logits_for
+from clbench.runner.execute import start
 from clbench.runner.incremental import IncrementalRun
 from clbench.runner.job import Job
 
@@ -33,10 +35,19 @@ BENCHMARK = Benchmark(
     recipe={"backbone_lr": 1e-3, "head_lr": 1e-2},
     scratch={"lr": 1e-2},
 )
-SMALL_SETTINGS = {"epochs": 2, "batch_size": 8, "memory_size": 12}
+PRETRAINING = BENCHMARK.model_copy(
+    update={
+        "scenario": "pretraining",
+        "tasks": 2,
+        "task_sizes": (4, 2),
+        "recipe": {"epochs": 1, "batch_size": 8, "batchnorm": "updating"},
+        "stages": Stages(budgets=(90,)),
+    }
+)
+SMALL_SETTINGS = {"epochs": 2, "batch_size": 8, "memory_size": 12, "ssl.hidden": 32, "ssl.projection": 16}
 STEPS_BETWEEN_INTERRUPTIONS = 5
 
-UNEVEN = "Tasks of 3, 1 and 2 classes run"
+UNEVEN = "Tasks of uneven sizes run"
 MEMORY = "Memory stays within memory_size"
 BATCH = "An image's prediction does not depend on its batch"
 EVALUATION = "Evaluation leaves the state unchanged"
@@ -74,9 +85,10 @@ class _RecordingTransform(Transform):
         super().__init__(pipeline, device)
         self.shown = [torch.zeros(1, 3, pipeline.size, pipeline.size)]
 
-    def _normalise(self, images: Tensor) -> Tensor:
-        images = super()._normalise(images)
-        self.shown.append(images.clone())
+    def normalised(self, images: Tensor) -> Tensor:
+        images = super().normalised(images)
+        if images.shape[1:] == self.shown[0].shape[1:]:
+            self.shown.append(images.clone())
         return images
 
 
@@ -112,7 +124,7 @@ class Inspection:
 
     def _new_run(self, checkpoints: Checkpoints | None = None) -> IncrementalRun:
         checkpoints = checkpoints or Checkpoints(next(self._folders), SnapshotPolicy())
-        return IncrementalRun(self.job, torch.device("cpu"), checkpoints, next(self._folders))
+        return start(self.job, torch.device("cpu"), checkpoints, next(self._folders))
 
     def _watched_run(self) -> IncrementalRun:
         run = self._new_run()

@@ -98,5 +98,5 @@ class _Prober:
 
     @torch.no_grad()
     def _features(self, embed: Embed, images: ImageSet) -> Tensor:
-        batches = images.batches(inference_batch_size(self._transform.device))
+        batches = images.batches(inference_batch_size(self._transform))
         return torch.cat([embed(self._transform.plain(batch)).flatten(1).float() for batch in batches])

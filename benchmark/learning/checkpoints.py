@@ -71,9 +71,12 @@ class Checkpoints:
         if not (self.folder / _KEEP_MARK).exists():
             task_checkpoint(self.folder, task - 2).unlink(missing_ok=True)
 
+    def load_task(self, task: int) -> dict[str, Any] | None:
+        return _load(task_checkpoint(self.folder, task))
+
     def load_latest_task(self, tasks: int) -> dict[str, Any] | None:
         for task in reversed(range(tasks)):
-            content = _load(task_checkpoint(self.folder, task))
+            content = self.load_task(task)
             if content is not None:
                 return content
         return None

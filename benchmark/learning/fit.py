@@ -1,36 +1,45 @@
 """The shared training loop. It owns the schedule, progress and snapshots, so every method gets them."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from clbench.errors import RunError
+from clbench.errors import DivergedError, RunError
+from clbench.learning.batches import Budget, Epochs
+from clbench.learning.embedded import EmbeddedTask
 from clbench.learning.meter import FlopRate
 from clbench.learning.optimizers import make_optimizer, rate_factor
-from clbench.learning.randomness import random_at, seed_globals
+from clbench.learning.randomness import seed_globals
 from clbench.learning.state import capture, restore
-from clbench.learning.task import Batch, Task
+from clbench.learning.task import Task
 from clbench.progress import progress_bar
 from clbench.protocol.settings import Training
 
 # Reading a loss makes the host wait for a GPU, so there it is read only now and then.
 GPU_STEPS_BETWEEN_LOSS_CHECKS = 20
+MIN_STEPS_BETWEEN_MEASURES = 50
+
+Loss = Callable[[Any], Tensor]
 
 
 def fit(
-    task: Task,
-    loss: Callable[[Batch], Tensor],
+    task: Task | EmbeddedTask,
+    loss: Loss | Sequence[Loss],
     parameter_groups: Iterable[Mapping[str, Any]],
     recipe: Training | None = None,
+    *,
+    budget: int | None = None,
 ) -> None:
     """Minimise `loss` over the task's augmented images.
 
     Each group is a dict of `params` and `lr`. Only they train, and a group with a rate of 0 is frozen.
-    `recipe` defaults to the method's config.
+    Of several losses, each takes an optimiser step of its own on every batch. `recipe` defaults to the
+    method's config. A `budget` of images replaces its epochs; in pretraining the default is all that is left.
     """
     lesson = task._lesson
     lesson.require_open()
@@ -40,33 +49,59 @@ def fit(
     groups = _trainable_groups(parameter_groups)
     call, lesson.fit_calls = lesson.fit_calls, lesson.fit_calls + 1
     if groups and len(task):
+        shape, position = (len(task), recipe.batch_size), (lesson.seed, task.index, call)
+        budget = _spend(task, budget)
+        course = (
+            Epochs(*shape, recipe.epochs, position) if budget is None else Budget(*shape, budget, position)
+        )
         with lesson.meter.watching(False):
-            _Loop(task, call, groups, recipe).run(loss)
+            _Loop(task, call, groups, recipe, course, [loss] if callable(loss) else loss).run()
     seed_globals(lesson.seed, task.index, call, "after fit")
 
 
+def _spend(task: Task | EmbeddedTask, wanted: int | None) -> int | None:
+    left = task._lesson.budget
+    spent = left if wanted is None else wanted
+    if spent is not None and (spent < 1 or (left is not None and spent > left)):
+        raise RunError(
+            f"fit was given a budget of {spent:,} images. It takes 1 or more, and at most task.budget. "
+            "Share that among the calls of fit with budget=N."
+        )
+    if left is not None and spent is not None:
+        task._lesson.budget = left - spent
+    return spent
+
+
 class _Loop:
-    def __init__(self, task: Task, call: int, groups: list[dict[str, Any]], recipe: Training) -> None:
+    def __init__(
+        self,
+        task: Task | EmbeddedTask,
+        call: int,
+        groups: list[dict[str, Any]],
+        recipe: Training,
+        course: Epochs | Budget,
+        losses: Sequence[Loss],
+    ) -> None:
         self.task, self.lesson, self.call, self.recipe = task, task._lesson, call, recipe
         self.parameters = [parameter for group in groups for parameter in group["params"]]
         owned = set(self.lesson.method.parameters())
         self.loose = [parameter for parameter in self.parameters if parameter not in owned]
         self.optimizer = make_optimizer(groups, recipe)
         self.rates = [group["lr"] for group in self.optimizer.param_groups]
-        self.bounds = batch_bounds(len(task), recipe.batch_size)
-        self.total = recipe.epochs * len(self.bounds)
-        self.flop_rate = FlopRate()
+        self.course, self.total, self.losses = course, course.steps, losses
+        self.flop_rates = [FlopRate() for _ in losses]
+        self.steps_between_measures = max(MIN_STEPS_BETWEEN_MEASURES, len(task) // recipe.batch_size)
         self.step = 0
         self.unchecked_losses: list[Tensor] = []
 
-    def run(self, loss: Callable[[Batch], Tensor]) -> None:
+    def run(self) -> None:
         checkpoints = self.lesson.checkpoints
         check_every = 1 if self.task.device.type == "cpu" else GPU_STEPS_BETWEEN_LOSS_CHECKS
         with _training_only(self.lesson.method, self.parameters):
             self._resume()
             with progress_bar(f"Task {self.task.index + 1}, training", self.total, self.step) as advance:
-                for positions in self._remaining_batches():
-                    self._take_step(positions, loss)
+                for positions in self.course.batches(self.step):
+                    self._take_step(positions)
                     checkpoints.count_step()
                     saving = self.step == self.total or checkpoints.snapshot_due(self.step)
                     if saving or self.step % check_every == 0:
@@ -75,40 +110,33 @@ class _Loop:
                         self._save()
                     advance(1)
 
-    def _remaining_batches(self) -> Iterator[np.ndarray]:
-        first_epoch, done = divmod(self.step, len(self.bounds))
-        for epoch in range(first_epoch, self.recipe.epochs):
-            random = random_at(self.lesson.seed, self.task.index, self.call, "order", epoch)
-            order = random.permutation(len(self.task))
-            yield from (order[start:stop] for start, stop in self.bounds[done:])
-            done = 0
-
-    def _take_step(self, positions: np.ndarray, loss: Callable[[Batch], Tensor]) -> None:
+    def _take_step(self, positions: np.ndarray) -> None:
         position = (self.lesson.seed, self.task.index, self.call, self.step)
-        batch = self.task._batch(positions, position, augment=True)
+        batch = replace(self.task._batch(positions, position, augment=True), step=self.step, steps=self.total)
         seed_globals(*position)
-        factor = rate_factor(self.recipe, self.step, len(self.bounds))
+        factor = rate_factor(self.recipe, self.step, self.total, self.course.steps_per_epoch)
         for group, rate in zip(self.optimizer.param_groups, self.rates, strict=True):
             group["lr"] = rate * factor
         # The second step too: a replay memory is still empty in the very first.
-        measure = self.step == 1 or self.step % len(self.bounds) == 0
-        with self.lesson.meter.charged(len(batch), self.flop_rate, measure=measure):
-            value = loss(batch)
-            if not isinstance(value, Tensor) or value.numel() != 1:
-                raise RunError("The loss given to fit must return a tensor that holds one number.")
-            value.backward()
-        if self.recipe.clip_norm:
-            nn.utils.clip_grad_norm_(self.parameters, self.recipe.clip_norm)
-        self.optimizer.step()
-        self.optimizer.zero_grad()
-        self.unchecked_losses.append(value.detach().reshape(()))
+        measure = self.step == 1 or self.step % self.steps_between_measures == 0
+        for loss, flop_rate in zip(self.losses, self.flop_rates, strict=True):
+            with self.lesson.meter.charged(len(batch), flop_rate, measure=measure):
+                value = loss(batch)
+                if not isinstance(value, Tensor) or value.numel() != 1:
+                    raise RunError("The loss given to fit must return a tensor that holds one number.")
+                value.backward()
+            if self.recipe.clip_norm:
+                nn.utils.clip_grad_norm_(self.parameters, self.recipe.clip_norm)
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+            self.unchecked_losses.append(value.detach().reshape(()))
         self.step += 1
         self.lesson.meter.counts.steps += 1
 
     def _require_finite_losses(self) -> None:
         losses, self.unchecked_losses = torch.stack(self.unchecked_losses), []
         if not losses.isfinite().all():
-            raise RunError(
+            raise DivergedError(
                 f"The loss is not finite at step {self.step} of task {self.task.index + 1}. "
                 "Lower the learning rate or a loss weight, or try --set clip_norm=1."
             )
@@ -120,7 +148,7 @@ class _Loop:
             "loose": self.loose,
             "optimizer": self.optimizer.state_dict() if self.step < self.total else None,
             "meter": self.lesson.meter.state(),
-            "flops_per_image": self.flop_rate.per_image,
+            "flops_per_image": [rate.per_image for rate in self.flop_rates],
         }
         self.lesson.checkpoints.save_fit(self.task.index, self.call, content)
 
@@ -135,15 +163,7 @@ class _Loop:
         if saved["optimizer"] is not None:
             self.optimizer.load_state_dict(saved["optimizer"])
         self.lesson.meter.restore(saved["meter"])
-        self.step, self.flop_rate.per_image = saved["step"], saved["flops_per_image"]
-
-
-def batch_bounds(images: int, batch_size: int) -> list[tuple[int, int]]:
-    """A lone last image joins the batch before it, because BatchNorm cannot train on one."""
-    starts = list(range(0, images, batch_size))
-    if len(starts) > 1 and batch_size > 1 and images - starts[-1] == 1:
-        starts.pop()
-    return list(zip(starts, [*starts[1:], images], strict=True))
+        self.step, self.flop_rates = saved["step"], list(map(FlopRate, saved["flops_per_image"]))
 
 
 def _trainable_groups(parameter_groups: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:

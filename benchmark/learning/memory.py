@@ -7,9 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from clbench.data.images import Pixels
 from clbench.errors import RunError
-from clbench.learning.task import Batch, Selection, Task, as_positions, make_batch
+from clbench.learning.task import Batch, Picture, Selection, Task, as_positions, make_batch
 
 
 class MemoryLimitError(RunError):
@@ -41,8 +40,8 @@ class Memory(nn.Module):
                 f"Adding {len(positions)} images would overfill a Memory that holds {len(self)} of "
                 f"{self.capacity}. Make room with memory.keep(...) first, or use memory.offer(batch)."
             )
-        for pixels, label in zip(task._read(positions), task._labels[positions].tolist(), strict=True):
-            self._slots.append(_slot(pixels, label, {}))
+        for picture, label in zip(task._read(positions), task._labels[positions].tolist(), strict=True):
+            self._slots.append(_slot(picture, label, {}))
 
     def keep(self, which: Selection) -> None:
         """Drop all images but these."""
@@ -60,7 +59,8 @@ class Memory(nn.Module):
             place = len(self) if len(self) < self.capacity else int(draw * self._offered)
             if place < self.capacity:
                 stored = {name: values[row].detach().clone() for name, values in extras.items()}
-                self._slots[place : place + 1] = [_slot(batch._pixels[row], int(batch._labels[row]), stored)]
+                picture = Picture(batch._pixels[row], batch.digests[row])
+                self._slots[place : place + 1] = [_slot(picture, int(batch._labels[row]), stored)]
 
     def sample(self, batch: Batch, size: int, purpose: str = "replay") -> Batch:
         """Up to `size` different images, augmented afresh. Give independent draws different purposes."""
@@ -68,14 +68,11 @@ class Memory(nn.Module):
             raise RunError("Cannot sample from an empty Memory. Check `if len(memory):` first.")
         chosen = batch.random(purpose).choice(len(self), min(size, len(self)), replace=False)
         slots = [self._slots[position] for position in chosen.tolist()]
-        pixels, labels = (
-            [slot["pixels"].numpy() for slot in slots],
-            np.array([slot["label"] for slot in slots]),
-        )
-        drawn = make_batch(batch._lesson, pixels, labels, (*batch._position, purpose), augment=True)
+        pictures, labels = list(map(_picture, slots)), np.array([slot["label"] for slot in slots])
+        drawn = make_batch(batch._lesson, pictures, labels, (*batch._position, purpose), augment=True)
         device = drawn.images.device
         extras = {name: [slot["extras"][name].to(device) for slot in slots] for name in slots[0]["extras"]}
-        return replace(drawn, extras=extras)
+        return replace(drawn, extras=extras, step=batch.step, steps=batch.steps)
 
     def get_extra_state(self) -> dict[str, Any]:
         return {"slots": list(self._slots), "offered": self._offered}
@@ -83,9 +80,14 @@ class Memory(nn.Module):
     def set_extra_state(self, state: dict[str, Any]) -> None:
         self._slots, self._offered = list(state["slots"]), state["offered"]
 
-    def _arrays(self) -> list[Pixels]:
-        return [slot["pixels"].numpy() for slot in self._slots]
+    def _pictures(self) -> list[Picture]:
+        return list(map(_picture, self._slots))
 
 
-def _slot(pixels: Pixels, label: int, extras: dict[str, Tensor]) -> dict[str, Any]:
-    return {"pixels": torch.from_numpy(np.array(pixels)), "label": label, "extras": extras}
+def _slot(picture: Picture, label: int, extras: dict[str, Tensor]) -> dict[str, Any]:
+    pixels = torch.from_numpy(np.array(picture.pixels))
+    return {"pixels": pixels, "digest": picture.digest.hex(), "label": label, "extras": extras}
+
+
+def _picture(slot: dict[str, Any]) -> Picture:
+    return Picture(slot["pixels"].numpy(), bytes.fromhex(slot["digest"]))

@@ -48,6 +48,9 @@ class Counts:
     peak_memory_bytes: int = 0
 
 
+_PEAKS = ("state_bytes", "memory_images", "peak_memory_bytes")
+
+
 @dataclass
 class FlopRate:
     """The arithmetic per image of one loop, as last measured."""
@@ -105,6 +108,13 @@ class Meter:
     def restore(self, state: dict[str, Any]) -> None:
         self.counts = Counts(**state["counts"])
         self._started = time.monotonic() - state["seconds"]
+
+    def add(self, state: dict[str, Any]) -> None:
+        """Take on another meter's work. Sizes are peaks, so they do not add up."""
+        for name, value in state["counts"].items():
+            own = getattr(self.counts, name)
+            setattr(self.counts, name, max(own, value) if name in _PEAKS else own + value)
+        self._started -= state["seconds"]
 
     def _switch(self, watching: bool) -> None:
         if watching and not self._watching:

@@ -21,6 +21,14 @@ class Need(StrEnum):
     """A timm VisionTransformer with a class token, as `backbone.net`."""
     MEMORY = "memory"
     """Replay memory: at most `config.memory_size` images, in `Memory` modules."""
+    HISTORY = "history"
+    """The frozen features of all earlier training images, for `recall`. They are charged as state."""
+    BUDGET = "budget"
+    """A budget of images: the method is a strategy of continual pretraining."""
+
+
+Sees = Literal["current", "earlier", "previous", "all"]
+StartsFrom = Literal["pretrained", "random", "previous"]
 
 
 class Method(nn.Module):
@@ -28,10 +36,15 @@ class Method(nn.Module):
 
     Config: ClassVar[type[Settings]] = Recipe
     needs: ClassVar[frozenset[Need]] = frozenset()
-    sees: ClassVar[Literal["current", "earlier", "all"]] = "current"
-    """A task's data: its own, its own and the earlier tasks', or the whole stream as one task."""
-    starts_from: ClassVar[Literal["pretrained", "random"]] = "pretrained"
-    """A method that starts from random weights gets the benchmark's scratch recipe."""
+    sees: ClassVar[Sees] = "current"
+    """A task's data: its own, its own and the earlier tasks', or the whole stream as one task.
+
+    In pretraining these are B, A and B, and A and B; `previous` is A alone.
+    """
+    starts_from: ClassVar[StartsFrom] = "pretrained"
+    """`random` gets the benchmark's scratch recipe. In pretraining it is `random` or `previous`: stage A."""
+    trains_backbone: ClassVar[bool] = True
+    """False promises that the backbone never changes, which keeps it out of checkpoints."""
 
     head: Any
     """A module from features to the logits of the seen classes, in order of arrival."""

@@ -25,7 +25,16 @@ class StateError(RunError):
 
 def capture(module: nn.Module) -> dict[str, Any]:
     trainable = {name: p.requires_grad for name, p in module.named_parameters(remove_duplicate=False)}
-    return {"values": dict(module.state_dict(keep_vars=True)), "trainable": trainable}
+    fixed = _fixed_prefixes(module)
+    values = {
+        key: value for key, value in module.state_dict(keep_vars=True).items() if not key.startswith(fixed)
+    }
+    return {"values": values, "trainable": trainable}
+
+
+def _fixed_prefixes(module: nn.Module) -> tuple[str, ...]:
+    """What every newly built method has already."""
+    return () if getattr(module, "trains_backbone", True) else ("backbone.",)
 
 
 def restore(module: nn.Module, state: Mapping[str, Any], device: torch.device) -> None:
@@ -34,8 +43,9 @@ def restore(module: nn.Module, state: Mapping[str, Any], device: torch.device) -
         if isinstance(saved, Tensor) and not name.endswith("_extra_state"):
             _make_room(module, name, saved, state["trainable"].get(name), device)
     outcome = module.load_state_dict(state["values"], strict=False)
-    if outcome.missing_keys or outcome.unexpected_keys:
-        raise _structure_changed([*outcome.missing_keys, *outcome.unexpected_keys][0])
+    missing = [key for key in outcome.missing_keys if not key.startswith(_fixed_prefixes(module))]
+    if missing or outcome.unexpected_keys:
+        raise _structure_changed([*missing, *outcome.unexpected_keys][0])
 
 
 def _make_room(

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 from weakref import WeakSet
 
 import numpy as np
@@ -17,9 +17,11 @@ from clbench.learning.meter import FlopRate, Meter
 from clbench.learning.method import Method
 from clbench.learning.randomness import Position, random_at, seed_at
 from clbench.learning.transforms import Transform
+from clbench.learning.views import DRAWS_PER_VIEW, View, draw_view
 from clbench.progress import progress_bar
 
 if TYPE_CHECKING:
+    from clbench.learning.embedded import EmbeddedTask
     from clbench.learning.memory import Memory
 
 Selection = Sequence[int] | np.ndarray | Tensor
@@ -38,6 +40,11 @@ class Lesson:
     checkpoints: Checkpoints
     feature_cache: FeatureCache
     filled_memories: WeakSet["Memory"] = field(default_factory=WeakSet)
+    history: Sequence[tuple[ImageSet, Indices]] | None = None
+    """The images and labels of each earlier task, for a method that has declared Need.HISTORY."""
+    history_bytes: int = 0
+    budget: int | None = None
+    """In pretraining, the images that calls of `fit` may still train on."""
     fit_calls: int = 0
     closed: bool = False
 
@@ -49,34 +56,55 @@ class Lesson:
             )
 
 
-@dataclass(frozen=True, eq=False)
-class Batch:
-    images: Tensor
-    """Normalised, on the device."""
+@dataclass(frozen=True, eq=False, kw_only=True)
+class LabelledBatch:
     labels: Tensor
     """Places in the order of arrival, so they index the logits."""
     classes: range
     """The classes of the current task."""
-    extras: dict[str, list[Tensor]] = field(default_factory=dict)
-    """In a draw from `Memory`, what was stored with each image."""
-    _lesson: Lesson = field(repr=False, kw_only=True)
-    _position: Position = field(repr=False, kw_only=True)
-    _pixels: list[Pixels] = field(repr=False, kw_only=True)
-    _labels: Indices = field(repr=False, kw_only=True)
+    step: int = 0
+    steps: int = 1
+    """In `fit`, the steps taken so far and in all."""
+    _position: Position = field(repr=False)
 
     def __len__(self) -> int:
-        return len(self._pixels)
+        return len(self.labels)
 
     def random(self, purpose: str) -> np.random.Generator:
         """A generator that depends only on this batch's position in the run and on `purpose`."""
         return random_at(*self._position, purpose)
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Batch(LabelledBatch):
+    images: Tensor
+    """Normalised, on the device."""
+    digests: list[bytes]
+    """The SHA-256 that identifies each image."""
+    extras: dict[str, list[Tensor]] = field(default_factory=dict)
+    """In a draw from `Memory`, what was stored with each image."""
+    _lesson: Lesson = field(repr=False)
+    _pixels: list[Pixels] = field(repr=False)
+    _labels: Indices = field(repr=False)
+
+    def view(self, view: View, purpose: str) -> Tensor:
+        """The same images under another augmentation. Give independent views different purposes."""
+        self._lesson.require_open()
+        draws = self.random(f"view {purpose}").random((len(self), DRAWS_PER_VIEW))
+        with self._lesson.meter.watching(False):
+            return draw_view(view, self._pixels, self.digests, draws, self._lesson.transform)
+
+
+class Picture(NamedTuple):
+    pixels: Pixels
+    digest: bytes
+
+
 def make_batch(
-    lesson: Lesson, pixels: list[Pixels], labels: Indices, position: Position, *, augment: bool
+    lesson: Lesson, pictures: Sequence[Picture], labels: Indices, position: Position, *, augment: bool
 ) -> Batch:
     lesson.require_open()
-    transform = lesson.transform
+    transform, pixels = lesson.transform, [picture.pixels for picture in pictures]
     with lesson.meter.watching(False):
         if augment:
             images = transform.augmented(pixels, random_at(*position, "augmentation"))
@@ -84,9 +112,15 @@ def make_batch(
         else:
             images = transform.plain(pixels)
             lesson.meter.counts.inference_images += len(pixels)
-    on_device = torch.tensor(labels, device=transform.device)
     return Batch(
-        images, on_device, lesson.classes, _lesson=lesson, _position=position, _pixels=pixels, _labels=labels
+        images=images,
+        labels=torch.tensor(labels, device=transform.device),
+        classes=lesson.classes,
+        digests=[picture.digest for picture in pictures],
+        _lesson=lesson,
+        _position=position,
+        _pixels=pixels,
+        _labels=labels,
     )
 
 
@@ -94,7 +128,7 @@ class Task:
     """The training images of one task. Labels are places in the order of arrival."""
 
     def __init__(
-        self, lesson: Lesson, images: ImageSet, labels: Indices, remembered: Sequence[Pixels] = ()
+        self, lesson: Lesson, images: ImageSet, labels: Indices, remembered: Sequence[Picture] = ()
     ) -> None:
         self._lesson = lesson
         self._images = images
@@ -114,6 +148,11 @@ class Task:
         self._lesson.require_open()
         return torch.tensor(self._labels)
 
+    @property
+    def budget(self) -> int | None:
+        """In pretraining, the images that are left to train on."""
+        return self._lesson.budget
+
     def generator(self, purpose: str) -> torch.Generator:
         """A CPU generator that depends only on the seed, the task and `purpose`."""
         return torch.Generator().manual_seed(seed_at(self._lesson.seed, self.index, "generator", purpose))
@@ -124,6 +163,14 @@ class Task:
         if isinstance(embed, Frozen) and not self._remembered:
             return self._lesson.feature_cache.features(embed, self._images), labels
         return self.map(lambda batch: embed(batch.images)), labels
+
+    def embedded(self, views: int = 0) -> "EmbeddedTask":
+        """The task as cached features, for `fit`: of `views` random crops, or for 0 the centre crop."""
+        from clbench.learning.embedded import EmbeddedTask
+
+        if self._remembered:
+            raise RunError("Images from a Memory have no cached features. Call embedded on the task alone.")
+        return EmbeddedTask(self._lesson, self._images, self._labels, views)
 
     def map(self, function: Callable[[Batch], Tensor], *, batch_size: int | None = None) -> Tensor:
         """Join `function`'s outputs over all images: test transform, eval mode, no gradients."""
@@ -150,12 +197,13 @@ class Task:
     def with_memory(self, memory: "Memory") -> "Task":
         """This task's images, followed by those in `memory` now."""
         labels = np.concatenate([self._labels, memory.labels.numpy()])
-        return Task(self._lesson, self._images, labels, [*self._remembered, *memory._arrays()])
+        return Task(self._lesson, self._images, labels, [*self._remembered, *memory._pictures()])
 
-    def _read(self, positions: Indices) -> list[Pixels]:
+    def _read(self, positions: Indices) -> list[Picture]:
         self._lesson.require_open()
         count = len(self._images)
-        own = iter(self._images.read(positions[positions < count]))
+        stored = positions[positions < count]
+        own = map(Picture, self._images.read(stored), map(bytes, self._images.digests[stored]))
         return [next(own) if at < count else self._remembered[at - count] for at in positions.tolist()]
 
     def _batch(self, positions: Indices, position: Position, *, augment: bool) -> Batch:
@@ -167,7 +215,7 @@ class Task:
         if not len(self):
             raise RunError("A pass over a task needs at least one image, but this selection is empty.")
         lesson, rate = self._lesson, FlopRate()
-        size = batch_size or inference_batch_size(self.device)
+        size = batch_size or inference_batch_size(lesson.transform)
         with eval_mode(lesson.method), progress_bar(f"Task {self.index + 1}, one pass", len(self)) as advance:
             for start in range(0, len(self), size):
                 positions = np.arange(start, min(start + size, len(self)))

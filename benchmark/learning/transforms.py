@@ -43,7 +43,7 @@ class Transform:
     def plain(self, pixels: Sequence[Pixels]) -> Tensor:
         """The test transform: resize the shorter side, then crop the centre."""
         spans = [self._centre_crop(*image.shape[:2]) for image in pixels]
-        return self._normalise(resample(pixels, spans, self.pipeline.size, self.device))
+        return self.normalised(resample(pixels, spans, self.pipeline.size, self.device))
 
     def augmented(self, pixels: Sequence[Pixels], random: np.random.Generator) -> Tensor:
         """The training transform. Image i uses row i of the draws, whatever else is in the batch."""
@@ -56,9 +56,9 @@ class Transform:
         if self.pipeline.brightness:
             factors = torch.from_numpy(1 + self.pipeline.brightness * (2 * draws[:, 1] - 1)).float()
             images = images.mul_(factors.to(self.device).view(-1, 1, 1, 1)).clamp_(max=255)
-        return self._normalise(images)
+        return self.normalised(images)
 
-    def _normalise(self, images: Tensor) -> Tensor:
+    def normalised(self, images: Tensor) -> Tensor:
         return images.sub_(self._mean).div_(self._std).contiguous(memory_format=self._layout)
 
     def _centre_crop(self, height: int, width: int) -> tuple[Span, Span]:
@@ -66,35 +66,44 @@ class Transform:
         shorter = round(size / self.pipeline.test_crop)
 
         def span(length: int) -> Span:
-            resized = shorter * length // min(height, width)
+            resized = shorter * length // min(height, width) if self.pipeline.keep_aspect else shorter
             return Span(0, length, resized, round((resized - size) / 2))
 
         return span(height), span(width)
 
     def _random_crop(self, height: int, width: int, draws: list[float]) -> tuple[Span, Span]:
         size = self.pipeline.size
-        down, across, *shape_draws = draws
+        down, across, *_ = draws
         if self.pipeline.augmentation == "none":
             return self._centre_crop(height, width)
         if self.pipeline.augmentation == "resize-then-crop":
             resized = round(size / self.pipeline.train_crop)
             places = resized - size + 1
             return Span(0, height, resized, int(down * places)), Span(0, width, resized, int(across * places))
-        shape = _crop_shape(height, width, self.pipeline.min_crop_area, shape_draws)
-        if shape is None:
-            narrowest, widest = ASPECT_RATIOS
-            rows, columns = min(height, round(width / narrowest)), min(width, round(height * widest))
-            return Span((height - rows) // 2, rows, size), Span((width - columns) // 2, columns, size)
-        rows, columns = shape
-        top, left = int(down * (height - rows + 1)), int(across * (width - columns + 1))
-        return Span(top, rows, size), Span(left, columns, size)
+        return resized_crop(height, width, size, (self.pipeline.min_crop_area, 1.0), draws)
 
 
-def _crop_shape(height: int, width: int, min_area: float, draws: list[float]) -> tuple[int, int] | None:
+def resized_crop(
+    height: int, width: int, size: int, areas: tuple[float, float], draws: list[float]
+) -> tuple[Span, Span]:
+    down, across, *shape_draws = draws
+    shape = _crop_shape(height, width, areas, shape_draws)
+    if shape is None:
+        narrowest, widest = ASPECT_RATIOS
+        rows, columns = min(height, round(width / narrowest)), min(width, round(height * widest))
+        return Span((height - rows) // 2, rows, size), Span((width - columns) // 2, columns, size)
+    rows, columns = shape
+    top, left = int(down * (height - rows + 1)), int(across * (width - columns + 1))
+    return Span(top, rows, size), Span(left, columns, size)
+
+
+def _crop_shape(
+    height: int, width: int, areas: tuple[float, float], draws: list[float]
+) -> tuple[int, int] | None:
     """The first attempt that fits: area uniform, aspect ratio log-uniform, as in torchvision."""
     narrowest, widest = ASPECT_RATIOS
     for area_draw, ratio_draw in zip(draws[::2], draws[1::2], strict=True):
-        area = height * width * (min_area + (1 - min_area) * area_draw)
+        area = height * width * (areas[0] + (areas[1] - areas[0]) * area_draw)
         ratio = narrowest * (widest / narrowest) ** ratio_draw
         rows, columns = round(math.sqrt(area / ratio)), round(math.sqrt(area * ratio))
         if 0 < rows <= height and 0 < columns <= width:

@@ -9,11 +9,19 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_va
 
 from clbench.errors import unknown_name
 from clbench.files import fingerprint
-from clbench.protocol.settings import Recipe, ScratchRecipe, Settings, flatten, setting_fields, validated
+from clbench.protocol.settings import (
+    Recipe,
+    ScratchRecipe,
+    Seed,
+    Settings,
+    flatten,
+    setting_fields,
+    validated,
+)
+from clbench.protocol.stages import Stages
 
 Share = Annotated[float, Field(gt=0, le=1)]
-MAX_SEED = 2**32 - 1
-Seed = Annotated[int, Field(ge=0, le=MAX_SEED)]
+Scenario = Literal["class-incremental", "task-incremental", "probe", "pretraining"]
 
 
 class Pipeline(Settings):
@@ -29,6 +37,8 @@ class Pipeline(Settings):
     flip: bool = True
     brightness: float = Field(default=0.0, ge=0, le=1)
     test_crop: Share = 0.875
+    keep_aspect: bool = True
+    """Whether the test transform keeps an image's proportions, or first squeezes it into a square."""
 
     @property
     def size(self) -> int:
@@ -68,12 +78,20 @@ class Benchmark(Settings):
     version: PositiveInt = 1
     description: str = ""
     dataset: str
-    scenario: Literal["class-incremental"] = "class-incremental"
+    scenario: Scenario = "class-incremental"
     tasks: PositiveInt
     task_sizes: tuple[PositiveInt, ...] | None = None
     class_order: Literal["seeded", "natural"] | tuple[NonNegativeInt, ...] = "seeded"
     train_per_class: PositiveInt | None = None
     test_per_class: PositiveInt | None = None
+    validation_share: float = Field(default=0.0, ge=0, lt=1)
+    """Of each class's training images, held out from every method. A data set's own split comes first."""
+    rates: tuple[PositiveFloat, ...] = ()
+    betas: tuple[PositiveFloat, ...] = ()
+    """A run tries each of these as its `beta`, with each of `rates` as its `lr`, on the validation images."""
+    group: str = ""
+    """Of a probe: the group whose mean it counts towards."""
+    stages: Stages | None = None
     input: Pipeline = Pipeline()
     seeds: tuple[Seed, ...] = Field(default=(1993, 1996, 1997), min_length=1)
     backbone: str
@@ -85,6 +103,8 @@ class Benchmark(Settings):
     reference: str = "scratch"
     """The method whose accuracy is the denominator of relative scores."""
     scratch: dict[str, Any] = Field(default_factory=dict)
+    scratch_epochs: PositiveInt | None = None
+    """Replaces the scratch recipe's, so that a custom run can afford a reference."""
     scratch_tried: bool = False
 
     @model_validator(mode="after")
@@ -93,6 +113,14 @@ class Benchmark(Settings):
             raise ValueError(
                 f"task_sizes lists {len(self.task_sizes)} tasks, but tasks is {self.tasks}. Change both"
             )
+        if (self.rates or self.betas) and not self.validation_share:
+            raise ValueError("rates and betas are chosen on held-out images. Set validation_share above 0")
+        if (self.scenario == "pretraining") != (self.stages is not None):
+            raise ValueError('[stages] and scenario = "pretraining" go together. Give both or neither')
+        if self.stages and (self.tasks != 2 or self.validation_share):
+            raise ValueError("pretraining has two tasks, A and B, and holds no images out")
+        if self.scenario == "probe" and self.tasks != 1:
+            raise ValueError("a probe is one task. Leave tasks at 1")
         if self.reference in self.method_recipes:
             raise ValueError(f"the recipe of {self.reference} belongs in [scratch], not in [method_recipes]")
         parts: list[Benchmark | BackboneRecipe] = [self, *self.backbone_recipes]
@@ -114,11 +142,15 @@ class Benchmark(Settings):
         for entry in self.backbone_recipes:
             if entry.matches(architecture, "random"):
                 recipe |= entry.scratch
+        if self.scratch_epochs:
+            recipe["epochs"] = self.scratch_epochs
         return recipe | {"batchnorm": "updating", "fresh_norm": False}
 
     def protocol(self) -> dict[str, Any]:
         """What the benchmark fixes, and so what `--override` can change."""
         fixed = {"tasks", "task_sizes", "class_order", "train_per_class", "test_per_class"}
+        if self.stages is None:
+            fixed |= {"validation_share", "rates", "betas", "scratch_epochs"}
         return self.model_dump(mode="json", include=fixed) | self.input.model_dump(mode="json")
 
     @property
@@ -130,12 +162,13 @@ class Benchmark(Settings):
     def overridden(self, overrides: Mapping[str, Any]) -> tuple["Benchmark", dict[str, Any]]:
         """The changed benchmark, and those overrides that really changed something."""
         before = self.protocol()
+        known = [*before, *(self.stages.protocol() if self.stages else ())]
         values = self.model_dump()
         values |= {f"input.{key}": value for key, value in values.pop("input").items()}
         for key, value in overrides.items():
             if key not in before:
                 hint = "Training settings go to --set." if key in setting_fields(Recipe) else ""
-                raise unknown_name("--override key", key, before, hint)
+                raise unknown_name("--override key", key, known, hint)
             values[f"input.{key}" if key in Pipeline.model_fields else key] = value
         if "task_sizes" in overrides and "tasks" not in overrides:
             sizes = overrides["task_sizes"]

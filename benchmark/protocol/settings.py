@@ -1,7 +1,7 @@
 """Typed settings, and the rule that resolves them: --set, then the method's defaults, then the recipe."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic.fields import FieldInfo
@@ -9,6 +9,8 @@ from pydantic.fields import FieldInfo
 from clbench.errors import InputError, unknown_name
 
 _FROM_RECIPE = "from_recipe"
+MAX_SEED = 2**32 - 1
+Seed = Annotated[int, Field(ge=0, le=MAX_SEED)]
 
 
 class Settings(BaseModel):
@@ -30,7 +32,7 @@ class Training(Settings):
 
     epochs: int = from_recipe(20, ge=1)
     batch_size: int = from_recipe(128, ge=1)
-    optimizer: Literal["sgd", "adam", "adamw"] = from_recipe("sgd")
+    optimizer: Literal["sgd", "adam", "adamw", "lars"] = from_recipe("sgd")
     momentum: float = from_recipe(0.9, ge=0, lt=1)
     weight_decay: float = from_recipe(5e-4, ge=0)
     decay_norms_and_biases: bool = from_recipe(True)
@@ -81,10 +83,15 @@ def as_plain(config: Settings) -> dict[str, Any]:
     return flatten(config.model_dump(mode="json"))
 
 
+def yielding_keys(config: type[Settings]) -> set[str]:
+    """The settings whose defaults give way to a benchmark."""
+    return {key for key, field in setting_fields(config).items() if _yields(field)}
+
+
 def resolve(config: type[SettingsT], recipe: Mapping[str, Any], given: Mapping[str, Any]) -> SettingsT:
     """Build a config from those keys of the recipe and of `--set` that it has."""
-    fields = setting_fields(config)
-    values = {key: value for key, value in recipe.items() if key in fields and _yields(fields[key])}
+    fields, yielding = setting_fields(config), yielding_keys(config)
+    values = {key: value for key, value in recipe.items() if key in yielding}
     values |= {key: value for key, value in given.items() if key in fields}
     return validated(config, values, "setting")
 

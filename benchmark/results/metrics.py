@@ -6,7 +6,7 @@ from statistics import fmean
 import numpy as np
 
 from clbench.protocol.splits import Split
-from clbench.results.schema import Metrics
+from clbench.results.schema import InDistribution, Metrics
 
 
 def count_per_task(split: Split, labels: np.ndarray) -> list[int]:
@@ -39,6 +39,12 @@ def summarise(accuracy: Sequence[Sequence[float]], test_counts: Sequence[int]) -
         # Over K - 1 tasks, as in Galashov et al.'s tables; their Eq. 2 prints 1 / K.
         forgetting=fmean(drops) if drops else None,
     )
+
+
+def in_distribution(split: Split, labels: np.ndarray, predictions: np.ndarray) -> InDistribution:
+    """From the one row of a pretraining run, which chose among all the classes that its head knows."""
+    a, b = accuracy_matrix(split, labels, np.stack([predictions, predictions]))[-1]
+    return InDistribution(a=a, b=b, all=fmean([a, b], weights=count_per_task(split, labels)))
 
 
 def relative_score(accuracy: float, scratch: float) -> float | None:

@@ -32,6 +32,8 @@ class Entry:
         """Why the row is shown for comparison only; empty if it competes."""
         if not all(run.checks is None or run.checks.batch_independent for run in self.runs):
             return "depends on the test batch"
+        if self.runs[0].kind == "probe":
+            return ""
         return {"all": "sees all tasks at once", "earlier": "sees earlier tasks' data"}.get(
             self.runs[0].sees, ""
         )
@@ -48,7 +50,7 @@ class Entry:
     def metric(self, name: str) -> tuple[float, float | None] | None:
         """The mean over seeds and, given two or more, their sample standard deviation."""
         values = [getattr(run.metrics, name) for run in self.runs]
-        return None if None in values else (fmean(values), stdev(values) if len(values) > 1 else None)
+        return None if None in values else mean_and_deviation(values)
 
     def cost(self, name: str) -> float:
         return fmean(getattr(run.cost, name) for run in self.runs)
@@ -79,6 +81,10 @@ class Ranking:
         return any(run.id in wanted for entry in entries for run in entry.runs)
 
 
+def mean_and_deviation(values: Sequence[float]) -> tuple[float, float | None]:
+    return fmean(values), stdev(values) if len(values) > 1 else None
+
+
 def describe_settings(settings: dict[str, object]) -> str:
     return ", ".join(f"{key}={value}" for key, value in sorted(settings.items()))
 
@@ -93,6 +99,8 @@ def rank(results: Iterable[Result]) -> list[Ranking]:
     pretrained: dict[tuple[str, str, str], list[Result]] = defaultdict(list)
     from_random: dict[str, list[Result]] = defaultdict(list)
     for run in results:
+        if run.stage or run.probe_of:
+            continue
         if run.starts_from == "random":
             from_random[reference_key(run)].append(run)
         else:
@@ -102,6 +110,12 @@ def rank(results: Iterable[Result]) -> list[Ranking]:
     groups += [runs for key, runs in from_random.items() if all(key != other[0] for other in pretrained)]
     rankings = [_ranking(runs) for runs in groups if any(run.status == "complete" for run in runs)]
     return sorted(rankings, key=lambda ranking: (ranking.example.custom, ranking.title, ranking.overrides))
+
+
+def denominators(results: Iterable[Result]) -> dict[str, float]:
+    """The scratch accuracy for each `reference_key` that has one."""
+    references = rank(run for run in results if run.is_reference)
+    return {reference_key(found.example): found.reference.accuracy for found in references if found.reference}
 
 
 def _ranking(group: Sequence[Result]) -> Ranking:
@@ -128,7 +142,7 @@ def _ranking(group: Sequence[Result]) -> Ranking:
 
 
 def _entry(row: Sequence[Result]) -> Entry | None:
-    runs = _latest_per_seed([run for run in row if run.status == "complete"])
+    runs = latest_per_seed([run for run in row if run.status == "complete"])
     failed = sorted({run.seed for run in row} - {run.seed for run in runs})
     return Entry(_label(runs[0]), runs, None, tuple(failed)) if runs else None
 
@@ -137,6 +151,6 @@ def _label(run: Result) -> str:
     return f"{run.method} ({describe_settings(run.changed_settings)})" if run.changed_settings else run.method
 
 
-def _latest_per_seed(runs: Sequence[Result]) -> tuple[Result, ...]:
+def latest_per_seed(runs: Sequence[Result]) -> tuple[Result, ...]:
     by_seed = {run.seed: run for run in sorted(runs, key=lambda run: run.environment.finished_at)}
     return tuple(by_seed[seed] for seed in sorted(by_seed))

@@ -4,6 +4,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, model_validator
 
+from clbench.protocol.benchmark import Scenario
+
 SCHEMA_VERSION = 1
 
 Percentage = Annotated[float, Field(ge=0, le=100.000001)]
@@ -19,6 +21,9 @@ class Metrics(Record):
     avg_acc: Percentage
     learning_acc: Percentage
     forgetting: float | None
+
+    def score(self, scenario: Scenario) -> float:
+        return self.avg_acc if scenario == "task-incremental" else self.last_acc
 
 
 class Cost(Record):
@@ -84,15 +89,39 @@ class TuningLog(Record):
         return f"{method}+".startswith(f"{self.method}+")
 
 
+class Sweep(Record):
+    """The trials of one run, scored on its validation images, and the settings that went on to the test."""
+
+    trials: list[Trial]
+    chosen: dict[str, Any]
+    validation_images: int
+
+
+class Stage(Record):
+    """What the harness gave a run of continual pretraining."""
+
+    is_stage_a: bool
+    budget: PositiveInt
+    data: Literal["A", "B", "A+B"]
+    stage_a: str | None
+    """The id of the run that it started from, or the fingerprint of the weights supplied instead."""
+
+
+class InDistribution(Record):
+    a: Percentage
+    b: Percentage
+    all: Percentage
+
+
 class RunIdentity(Record):
     """All that decides a run's outcome. It is known before the run starts, and its hash is the run's id."""
 
-    kind: Literal["incremental"] = "incremental"
+    kind: Literal["incremental", "probe", "pretraining"] = "incremental"
     engine_version: int
     method: str
     benchmark: str
     benchmark_version: int
-    scenario: Literal["class-incremental"]
+    scenario: Scenario
     backbone: str
     architecture: str
     seed: int
@@ -102,12 +131,16 @@ class RunIdentity(Record):
     is_reference: bool
     sees: str
     starts_from: str
+    trains_backbone: bool = True
     config: dict[str, Any]
     input: dict[str, Any]
     class_order: list[int]
     task_sizes: list[PositiveInt]
     test_counts: list[PositiveInt]
     fingerprints: Fingerprints
+    stage: Stage | None = None
+    probe_of: str | None = None
+    """The id of the pretraining run whose backbone this run probes."""
 
 
 class Result(RunIdentity):
@@ -117,6 +150,10 @@ class Result(RunIdentity):
     error: str | None = None
     accuracy: list[list[Percentage]]
     metrics: Metrics | None
+    sweep: Sweep | None = None
+    in_distribution: InDistribution | None = None
+    probe_groups: dict[str, str] = Field(default_factory=dict)
+    """Of a pretraining run: the group of each of its benchmark's probes."""
     cost: Cost
     checks: Checks | None
     changed_settings: dict[str, Any]
@@ -128,13 +165,20 @@ class Result(RunIdentity):
     def _whole_when_complete(self) -> Self:
         tasks = len(self.task_sizes)
         triangular = [len(row) for row in self.accuracy] == list(range(1, tasks + 1))
-        if self.status == "complete" and not (triangular and self.metrics and len(self.test_counts) == tasks):
+        if self.status == "complete" and self.kind == "pretraining":
+            if not (self.stage and self.in_distribution):
+                raise ValueError("a complete pretraining result needs stage and in_distribution")
+        elif self.status == "complete" and not (
+            triangular and self.metrics and len(self.test_counts) == tasks
+        ):
             raise ValueError("a complete result needs metrics, and an accuracy row and a test count per task")
         return self
 
     @property
     def score(self) -> float:
         """The accuracy that rankings and relative scores use."""
+        if self.in_distribution is not None:
+            return self.in_distribution.all
         if self.metrics is None:
             raise ValueError(f"The run {self.id} failed, so it has no score.")
-        return self.metrics.last_acc
+        return self.metrics.score(self.scenario)

@@ -5,13 +5,14 @@ import torch
 from torch import Tensor
 
 from clbench.data.images import ImageSet
-from clbench.errors import RunError
+from clbench.errors import DivergedError, RunError
 from clbench.learning.frozen import Frozen, eval_mode, inference_batch_size
 from clbench.learning.meter import FlopRate
 from clbench.learning.method import Method
 from clbench.learning.randomness import random_at, seed_globals
 from clbench.learning.task import Lesson
 from clbench.progress import progress_bar
+from clbench.protocol.splits import Split
 
 # As a share of the logits' spread. GPUs round convolutions to about three digits.
 BATCH_CHECK_TOLERANCE = {"cpu": 1e-3, "cuda": 3e-2, "mps": 1e-2}
@@ -22,9 +23,9 @@ MASKED_LOGIT = 1e3
 @torch.no_grad()
 def logits_for(lesson: Lesson, images: ImageSet) -> Tensor:
     """The logits of the seen classes on the CPU, one row per image, in the order of `images`."""
-    method, meter, device = lesson.method, lesson.meter, lesson.transform.device
+    method, meter = lesson.method, lesson.meter
     order = random_at(lesson.seed, lesson.index, "evaluation").permutation(len(images))
-    size = inference_batch_size(device)
+    size = inference_batch_size(lesson.transform)
     seed_globals(lesson.seed, lesson.index, "evaluation")
     outputs, rate, features = [], FlopRate(), None
     with eval_mode(method), meter.evaluating(), progress_bar("Evaluating", len(images)) as advance:
@@ -42,7 +43,7 @@ def logits_for(lesson: Lesson, images: ImageSet) -> Tensor:
             advance(len(positions))
     logits = torch.cat(outputs).cpu()[np.argsort(order)]
     if logits.isnan().any():
-        raise RunError(f"The logits after task {lesson.index + 1} hold NaN. Lower the learning rate.")
+        raise DivergedError(f"The logits after task {lesson.index + 1} hold NaN. Lower the learning rate.")
     return logits
 
 
@@ -60,6 +61,19 @@ def is_batch_independent(method: Method, batch: Tensor) -> bool:
     spread = float(ordinary.max() - ordinary.min()) if ordinary.numel() else 0.0
     tolerance = BATCH_CHECK_TOLERANCE[batch.device.type]
     return torch.allclose(together, alone, rtol=tolerance / 10, atol=tolerance * spread)
+
+
+def predict(logits: np.ndarray, labels: np.ndarray, split: Split, *, task_known: bool) -> np.ndarray:
+    """Official labels. With `task_known`, an image's own label serves only to find its task's logits."""
+    official = np.array(split.class_order)
+    if not task_known:
+        return official[logits.argmax(axis=1)]
+    arrival, chosen = split.arrival(labels), np.zeros(len(labels), dtype=np.int64)
+    for classes in split.tasks:
+        members = (arrival >= classes.start) & (arrival < classes.stop)
+        if members.any():
+            chosen[members] = classes.start + logits[members, classes.start : classes.stop].argmax(axis=1)
+    return official[chosen]
 
 
 def _checked(logits: object, images: int, classes: int) -> Tensor:

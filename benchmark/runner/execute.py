@@ -6,21 +6,22 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-import numpy as np
 import torch
 from filelock import FileLock, Timeout
 
 from clbench.files import cache_dir, write_text
 from clbench.learning.checkpoints import Checkpoints, SnapshotPolicy, drop_unless_kept
 from clbench.learning.randomness import globals_restored
-from clbench.results.metrics import accuracy_matrix, summarise
 from clbench.results.schema import Checks, Cost, Result, TuningLog
-from clbench.results.store import write_predictions, write_result
+from clbench.results.store import write_result
 from clbench.results.tuning import TUNING_FOLDER, logs_behind, logs_in
 from clbench.runner.environment import describe_environment, reset_peak_memory
 from clbench.runner.incremental import IncrementalRun
 from clbench.runner.job import Job
 from clbench.runner.method_registry import built_in_folder
+from clbench.runner.pretraining_jobs import StageJob
+from clbench.runner.pretraining_run import StageRun
+from clbench.runner.sweep import SweptRun
 
 TRACEBACK_FILE = "traceback.txt"
 
@@ -35,11 +36,15 @@ class Executor:
     tuning_logs: Sequence[TuningLog] = ()
 
     def run_all(self, jobs: Sequence[Job]) -> list[Result]:
-        """A job that another process holds is left until last, and then waited for."""
+        """A job that another process holds is left until last, and then waited for.
+
+        A job comes after the one it requires, and has no result if that one failed.
+        """
         results: dict[str, Result] = {}
         for wait in (False, True):
             for number, job in enumerate(jobs, 1):
-                if job.id in results:
+                required = job.requires and results.get(job.requires.id)
+                if job.id in results or (job.requires and not (required and required.status == "complete")):
                     continue
                 heading = f"[{number}/{len(jobs)}] {job.title}"
                 if wait:
@@ -56,7 +61,7 @@ class Executor:
                         drop_unless_kept(job.checkpoint_folder)
                 finally:
                     lock.release()
-        return [results[job.id] for job in jobs]
+        return [results[job.id] for job in jobs if job.id in results]
 
     def _finished(self, job: Job) -> Result | None:
         """The stored result, with any search that has since confirmed its settings."""
@@ -72,7 +77,7 @@ class Executor:
         reset_peak_memory(self.device)
         checkpoints = Checkpoints(job.checkpoint_folder, self.snapshots)
         with globals_restored():
-            run = IncrementalRun(job, self.device, checkpoints, cache_dir() / "features")
+            run = start(job, self.device, checkpoints, cache_dir() / "features")
             try:
                 checks = Checks(batch_independent=run.run())
             except Exception as error:
@@ -84,7 +89,7 @@ class Executor:
                 job.method.name,
             )
         result = self._result(run, checks, None)
-        write_predictions(job.folder, job.stream.test.labels, torch.stack(run.predictions).numpy())
+        run.write_outputs()
         write_result(job.folder, result)
         (job.folder / TRACEBACK_FILE).unlink(missing_ok=True)
         return result
@@ -99,22 +104,19 @@ class Executor:
 
     def _result(self, run: IncrementalRun, checks: Checks | None, error: str | None) -> Result:
         job, identity, counts = run.job, run.job.identity, run.meter.counts
-        predictions = np.array([row.numpy() for row in run.predictions])
-        accuracy = accuracy_matrix(job.stream.split, job.stream.test.labels, predictions)
         return Result(
             **dict(identity),
             id=job.id,
             status="complete" if error is None else "failed",
             error=error,
-            accuracy=accuracy,
-            metrics=summarise(accuracy, identity.test_counts) if error is None else None,
+            **run.scores(complete=error is None),
             cost=Cost(
                 seconds=round(run.meter.seconds, 2),
-                repeated_steps=max(0, run.checkpoints.steps_taken - counts.steps),
+                repeated_steps=max(0, run.steps_taken - counts.steps),
                 **{name: round(value) for name, value in asdict(counts).items()},
             ),
             checks=checks,
-            changed_settings=job.setup.changed_settings(job.method, job.config),
+            changed_settings=job.changed_settings,
             notes=[str(note) for note in run.method.notes],
             tuning=logs_behind(identity.method, identity.config, self.tuning_logs),
             environment=describe_environment(self.device, self.command),
@@ -122,6 +124,11 @@ class Executor:
 
 
 _STATES = {"done": "already done", "to run": "starting", "to resume": "resuming", "to retry": "trying again"}
+
+
+def start(job: Job, device: torch.device, checkpoints: Checkpoints, feature_folder: Path) -> IncrementalRun:
+    kind = StageRun if isinstance(job, StageJob) else SweptRun if job.configuration.sweep else IncrementalRun
+    return kind(job, device, checkpoints, feature_folder)
 
 
 def known_tuning_logs(out: Path) -> list[TuningLog]:

@@ -3,10 +3,13 @@
 import gc
 import logging
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
+from clbench.data.images import ImageSet, Indices
+from clbench.errors import RunError
 from clbench.files import fingerprint
 from clbench.learning.checkpoints import Checkpoints
 from clbench.learning.frozen import FeatureCache
@@ -15,13 +18,14 @@ from clbench.learning.memory import Memory, MemoryLimitError
 from clbench.learning.meter import Meter
 from clbench.learning.method import Method, Need
 from clbench.learning.randomness import random_at, seed_globals
-from clbench.learning.state import StateError, capture, restore, state_bytes
+from clbench.learning.state import StateError, capture, digest, restore, state_bytes
 from clbench.learning.task import Lesson, Task
 from clbench.learning.transforms import Transform
 from clbench.progress import progress_bar
-from clbench.results.store import NOT_SEEN
+from clbench.results.metrics import accuracy_matrix, summarise
+from clbench.results.store import NOT_SEEN, write_predictions
 from clbench.runner.environment import peak_memory
-from clbench.runner.evaluate import is_batch_independent, logits_for
+from clbench.runner.evaluate import is_batch_independent, logits_for, predict
 from clbench.runner.job import Job
 
 BATCH_CHECK_IMAGES = 16
@@ -29,9 +33,9 @@ BATCH_CHECK_IMAGES = 16
 log = logging.getLogger(__name__)
 
 
-def build_method(job: Job) -> Method:
+def build_method(job: Job, *, rehearsal: bool = False) -> Method:
     seed_globals(job.seed, "backbone")
-    backbone = job.setup.backbone.build(job.setup.pipeline.size, pretrained=job.pretrained)
+    backbone = job.build_backbone(rehearsal=rehearsal)
     seed_globals(job.seed, "method")
     return job.method.cls(backbone, job.config)
 
@@ -50,18 +54,33 @@ class IncrementalRun:
         self.job, self.device, self.checkpoints = job, device, checkpoints
         self.stream, self.split = job.stream, job.stream.split
         self.transform = Transform(job.setup.pipeline, device)
-        self.stages = stages_of(job)
+        self.stages = self._stages()
         self._start_afresh()
+
+    def _stages(self) -> list[range]:
+        return stages_of(self.job)
+
+    def _build(self) -> Method:
+        return build_method(self.job)
 
     def _start_afresh(self) -> None:
         self.meter = Meter()
-        self.method = build_method(self.job).to(self.device)
+        self.method = self._build().to(self.device)
+        self._fixed_weights = (
+            None if self.method.trains_backbone else digest(self.method.backbone.state_dict())
+        )
         self.predictions: list[torch.Tensor] = []
         """After each task, the official label predicted for each test image."""
         self.stages_done = 0
 
     def run(self) -> bool:
         """Learn and score the remaining tasks, and return the outcome of the batch check."""
+        self.learn_all()
+        mixed = random_at(self.job.seed, "batch check").permutation(len(self.stream.test))
+        images = self.transform.plain(self.stream.test.read(mixed[:BATCH_CHECK_IMAGES]))
+        return is_batch_independent(self.method, images)
+
+    def learn_all(self) -> None:
         try:
             self.resume()
             self.learn_remaining()
@@ -70,10 +89,21 @@ class IncrementalRun:
             self.checkpoints.discard_states()
             self._start_afresh()
             self.learn_remaining()
-        mixed = random_at(self.job.seed, "batch check").permutation(len(self.stream.test))[
-            :BATCH_CHECK_IMAGES
-        ]
-        return is_batch_independent(self.method, self.transform.plain(self.stream.test.read(mixed)))
+
+    def scores(self, *, complete: bool) -> dict[str, Any]:
+        """This run's part of its result."""
+        predictions = np.array([row.numpy() for row in self.predictions])
+        accuracy = accuracy_matrix(self.split, self.stream.test.labels, predictions)
+        metrics = summarise(accuracy, self.job.identity.test_counts) if complete else None
+        return {"accuracy": accuracy, "metrics": metrics}
+
+    def write_outputs(self) -> None:
+        write_predictions(self.job.folder, self.stream.test.labels, torch.stack(self.predictions).numpy())
+
+    @property
+    def steps_taken(self) -> int:
+        """In all attempts, the lost steps included."""
+        return self.checkpoints.steps_taken
 
     def resume(self) -> None:
         saved = self.checkpoints.load_latest_task(len(self.stages))
@@ -91,22 +121,29 @@ class IncrementalRun:
                 advance(1)
 
     def lesson(self, index: int) -> Lesson:
-        method_key = fingerprint([self.job.method.fingerprint, self.job.identity.config])
-        cache = FeatureCache(self.feature_folder, self.transform, self.meter, method_key)
+        method_key = fingerprint([self.job.method.fingerprint, self.job.configuration.plain()])
+        cache = FeatureCache(self.feature_folder, self.transform, self.meter, method_key, self._fixed_weights)
         classes = self.stages[index]
         return Lesson(
             self.method, self.job.seed, index, classes, self.transform, self.meter, self.checkpoints, cache
         )
 
+    def _visible(self, lesson: Lesson) -> range:
+        return range(lesson.classes.stop) if self.job.method.cls.sees == "earlier" else lesson.classes
+
+    def _training_images(self, classes: range) -> tuple[ImageSet, Indices]:
+        images = self.stream.train.of_classes(self.split.official(classes))
+        return images, self.split.arrival(images.labels)
+
     def learn(self, index: int) -> None:
         lesson = self.lesson(index)
-        visible = range(lesson.classes.stop) if self.job.method.cls.sees == "earlier" else lesson.classes
-        images = self.stream.train.of_classes(self.split.official(visible))
+        if Need.HISTORY in self.method.needs:
+            lesson.history = list(map(self._training_images, self.stages[:index]))
         seed_globals(self.job.seed, index, "learn")
         self.method.train()
         try:
             with self.meter.watching():
-                self.method.learn(Task(lesson, images, self.split.arrival(images.labels)))
+                self.method.learn(Task(lesson, *self._training_images(self._visible(lesson))))
         except (IndexError, RuntimeError) as error:
             head = self.method.head
             if isinstance(head, LinearHead) and sum(head.task_sizes) == lesson.classes.start:
@@ -116,22 +153,30 @@ class IncrementalRun:
             lesson.closed = True
         self.method.zero_grad()
         counts = self.meter.counts
-        counts.state_bytes = max(counts.state_bytes, state_bytes(self.method))
-        counts.memory_images = max(counts.memory_images, self._images_in_memory(lesson))
+        counts.state_bytes = max(counts.state_bytes, state_bytes(self.method) + lesson.history_bytes)
+        recalled = len(self._training_images(range(lesson.classes.stop))[0]) if lesson.history_bytes else 0
+        counts.memory_images = max(counts.memory_images, self._images_in_memory(lesson) + recalled)
+        last = index == len(self.stages) - 1
+        if last and self._fixed_weights and self._fixed_weights != digest(self.method.backbone.state_dict()):
+            raise RunError("The method declares `trains_backbone = False`, but its backbone has changed.")
 
     def score(self, index: int) -> None:
         """A method that saw all tasks at once is scored after each, with the later classes left out."""
         lesson, test = self.lesson(index), self.stream.test
-        arrival, official = self.split.arrival(test.labels), np.array(self.split.class_order)
+        arrival = self.split.arrival(test.labels)
         seen = arrival < lesson.classes.stop
         logits = logits_for(lesson, test.select(seen)).float().numpy()
         for classes in self.split.tasks:
             if classes.start in lesson.classes:
                 row, arrived = np.full(len(test), NOT_SEEN), arrival < classes.stop
-                row[arrived] = official[logits[arrived[seen], : classes.stop].argmax(axis=1)]
+                row[arrived] = self._predict(logits[arrived[seen], : classes.stop], test.labels[arrived])
                 self.predictions.append(torch.from_numpy(row))
         accuracy = 100 * np.mean(self.predictions[-1].numpy()[seen] == test.labels[seen])
         log.info("  after task %d of %d: %.1f%%", len(self.predictions), len(self.split.tasks), accuracy)
+
+    def _predict(self, logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        task_known = self.job.setup.benchmark.scenario == "task-incremental"
+        return predict(logits, labels, self.split, task_known=task_known)
 
     def save(self, index: int) -> None:
         self.stages_done = index + 1
@@ -162,7 +207,7 @@ class IncrementalRun:
                 "The method keeps images in a Memory without saying so. Declare `needs = "
                 "frozenset({Need.MEMORY})` and give its Config a `memory_size`."
             )
-        limit = self.job.identity.config.get("memory_size", 0)
+        limit = self.job.configuration.plain().get("memory_size", 0)
         if held > limit:
             raise MemoryLimitError(
                 f"The method overfills its memory: it keeps {held} images, and memory_size allows {limit} "

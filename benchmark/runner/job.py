@@ -4,11 +4,13 @@ import re
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
+from clbench.backbones.model import Backbone
 from clbench.errors import InputError
 from clbench.files import fingerprint
-from clbench.protocol.settings import Settings, as_plain
+from clbench.protocol.configuration import Configuration
+from clbench.protocol.settings import Settings
 from clbench.results.metrics import count_per_task
 from clbench.results.schema import Fingerprints, Result, RunIdentity
 from clbench.results.store import PREDICTIONS_FILE, RESULT_FILE, NewerFormatError, read_result
@@ -25,9 +27,35 @@ JobState = Literal["done", "to run", "to resume", "to retry"]
 class Job:
     setup: Setup
     method: LoadedMethod
-    config: Settings
+    configuration: Configuration
     seed: int
     out: Path
+
+    @property
+    def config(self) -> Settings:
+        return self.configuration.config
+
+    @property
+    def requires(self) -> "Job | None":
+        """The job that must be finished first."""
+        return None
+
+    @property
+    def overrides(self) -> dict[str, Any]:
+        return self.setup.overrides
+
+    @property
+    def changed_settings(self) -> dict[str, Any]:
+        return self.setup.changed_settings(self.method, self.configuration)
+
+    @property
+    def outputs(self) -> list[Path]:
+        """What a finished job has beside its result."""
+        return [self.folder / PREDICTIONS_FILE]
+
+    def build_backbone(self, *, rehearsal: bool = False) -> Backbone:
+        """A rehearsal comes before any job has run, so it does without the weights that one would make."""
+        return self.setup.backbone.build(self.setup.pipeline.size, pretrained=self.pretrained)
 
     @property
     def title(self) -> str:
@@ -42,11 +70,7 @@ class Job:
         """Only the benchmark's own method, recipe and seeds can make a denominator."""
         benchmark = self.setup.benchmark
         ours = self.method.built_in and self.method.name == benchmark.reference and not self.pretrained
-        return (
-            ours
-            and self.seed in benchmark.seeds
-            and not self.setup.changed_settings(self.method, self.config)
-        )
+        return ours and self.seed in benchmark.seeds and not self.changed_settings
 
     @cached_property
     def stream(self) -> Stream:
@@ -54,23 +78,30 @@ class Job:
 
     @cached_property
     def identity(self) -> RunIdentity:
-        setup, split = self.setup, self.stream.split
+        return self._identify()
+
+    def _identify(self) -> RunIdentity:
+        setup, split, scenario = self.setup, self.stream.split, self.setup.benchmark.scenario
+        if self.configuration.sweep:
+            setup.require_validation(self.seed)
         return RunIdentity(
+            kind=scenario if scenario in ("probe", "pretraining") else "incremental",
             engine_version=ENGINE_VERSION,
             method=self.method.name,
             benchmark=setup.benchmark.name,
             benchmark_version=setup.benchmark.version,
-            scenario=setup.benchmark.scenario,
+            scenario=scenario,
             backbone=setup.backbone_info.name if self.pretrained else f"{setup.architecture}.random",
             architecture=setup.architecture,
             seed=self.seed,
-            custom=bool(setup.overrides),
-            overrides=setup.overrides,
+            custom=bool(self.overrides),
+            overrides=self.overrides,
             evaluated_on=setup.evaluated_on,
             is_reference=self.is_reference,
             sees=self.method.cls.sees,
             starts_from=self.method.cls.starts_from,
-            config=as_plain(self.config),
+            trains_backbone=self.method.cls.trains_backbone,
+            config=self.configuration.plain(),
             input=setup.pipeline.model_dump(mode="json"),
             class_order=list(split.class_order),
             task_sizes=list(split.task_sizes),
@@ -88,9 +119,13 @@ class Job:
         return fingerprint(self.identity.model_dump(mode="json"))[:16]
 
     @property
+    def home(self) -> Path:
+        return self.out
+
+    @property
     def folder(self) -> Path:
         names = (self.identity.benchmark, self.identity.backbone, self.identity.method)
-        return self.out.joinpath(*map(folder_name, names), f"seed{self.seed}-{self.id}")
+        return self.home.joinpath(*map(folder_name, names), f"seed{self.seed}-{self.id}")
 
     @property
     def checkpoint_folder(self) -> Path:
@@ -104,9 +139,7 @@ class Job:
             raise
         except InputError:
             return None
-        whole = (
-            result.status == "complete" and result.id == self.id and (self.folder / PREDICTIONS_FILE).exists()
-        )
+        whole = result.status == "complete" and result.id == self.id and all(map(Path.exists, self.outputs))
         return result if whole else None
 
     def state(self) -> JobState:

@@ -10,10 +10,10 @@ from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, get_args
 
 from clbench.errors import InputError, unknown_name
-from clbench.learning.method import Method, Need
+from clbench.learning.method import Method, Need, Sees
 from clbench.protocol.settings import Settings, setting_fields
 from clbench.runner.method_registry import (
     BUILT_IN_PACKAGE,
@@ -158,10 +158,21 @@ def _require_method(cls: Any, name: str) -> None:
         raise InputError(f"{name} must define learn(self, task).")
     if not (inspect.isclass(cls.Config) and issubclass(cls.Config, Settings)):
         raise InputError(f"The Config of {name} must be a subclass of clbench.Recipe or clbench.Settings.")
-    if cls.sees not in ("current", "earlier", "all") or cls.starts_from not in ("pretrained", "random"):
+    if Need.BUDGET in cls.needs:
+        if cls.sees not in get_args(Sees) or cls.starts_from not in ("previous", "random"):
+            raise InputError(
+                f"{name} is a pretraining strategy, so `sees` must be 'current' (B), 'earlier' (A and B) or "
+                "'previous' (A), and `starts_from` 'previous' (stage A) or 'random'."
+            )
+        if cls.needs & {Need.MEMORY, Need.HISTORY}:
+            raise InputError(
+                f"{name} is a pretraining strategy, and stage A fills no memory. To replay A, declare "
+                '`sees = "earlier"` and choose images with task.select.'
+            )
+    elif cls.sees not in ("current", "earlier", "all") or cls.starts_from not in ("pretrained", "random"):
         raise InputError(
             f"In {name}, `sees` must be 'current', 'earlier' or 'all', and `starts_from` 'pretrained' or "
-            "'random'."
+            "'random'. A pretraining strategy has more choices, and declares Need.BUDGET."
         )
     if Need.MEMORY in cls.needs and "memory_size" not in setting_fields(cls.Config):
         raise InputError(

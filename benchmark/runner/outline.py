@@ -6,10 +6,12 @@ from itertools import accumulate
 from typing import Any
 
 from clbench.data.catalog import DATASETS
-from clbench.protocol.settings import as_plain
+from clbench.learning.rate_sweep import RateSweep
 from clbench.protocol.splits import split_for
 from clbench.runner.job import Job, JobState
 from clbench.runner.plan import Plan
+from clbench.runner.pretraining_jobs import StageJob
+from clbench.runner.pretraining_setup import ProbeSetup
 
 
 @dataclass(frozen=True)
@@ -23,8 +25,13 @@ class PlannedRun:
     config: dict[str, Any]
     task_sizes: tuple[int, ...] | None
     train_images: int | None
-    """Epochs times the task's images, replay aside; None where the data must be read to know."""
+    """Of all its trainings, replay aside; None where the data must be read to know."""
     state: JobState
+    trainings: int = 1
+    """More than one where a sweep trains its trials in turn."""
+    is_stage_a: bool = False
+    is_probe: bool = False
+    """Whether it is a probe of pretraining, or the reference of one."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +49,8 @@ class Outline:
         pending = [run for run in self.runs if run.state != "done"]
         images = sum(run.train_images or 0 for run in pending)
         for_references = sum(run.train_images or 0 for run in pending if run.is_reference)
+        if (trainings := sum(run.trainings for run in pending)) > len(pending):
+            text += f" With their sweeps, that is {trainings:,} trainings."
         if images:
             text += f" About {images:,} training images"
             text += f", {for_references:,} of them for scratch references." if for_references else "."
@@ -55,10 +64,19 @@ def outline(plan: Plan) -> Outline:
 
 
 def _planned(job: Job, addressable: bool) -> PlannedRun:
-    setup, config = job.setup, as_plain(job.config)
+    setup, config = job.setup, job.configuration.plain()
     sizes, images = (job.stream.split.task_sizes, len(job.stream.train)) if addressable else _estimate(job)
-    if images and sizes and job.method.cls.sees == "earlier":
-        images = images * sum(accumulate(sizes)) // sum(sizes)
+    trainings = len(job.configuration.candidates())
+    if issubclass(job.method.cls, RateSweep) and not config.get("clip_norm"):
+        trainings = 1
+    if isinstance(job, StageJob):
+        del config["epochs"]
+        of_a = images and sizes and job.epochs_of_a * images * sizes[0] // sum(sizes)
+        images = job.budget if addressable else job.given_budget or of_a or None
+    elif images is not None:
+        if sizes and job.method.cls.sees == "earlier":
+            images = images * sum(accumulate(sizes)) // sum(sizes)
+        images *= config.get("epochs", 0) * trainings
     return PlannedRun(
         benchmark=setup.benchmark.name,
         backbone=setup.backbone_info.name,
@@ -68,8 +86,11 @@ def _planned(job: Job, addressable: bool) -> PlannedRun:
         overrides=setup.overrides,
         config=config,
         task_sizes=sizes,
-        train_images=None if images is None else images * config.get("epochs", 0),
+        train_images=images,
         state=job.state() if addressable else "to run",
+        trainings=trainings,
+        is_stage_a=isinstance(job, StageJob) and job.is_stage_a,
+        is_probe=isinstance(setup, ProbeSetup),
     )
 
 
@@ -86,4 +107,6 @@ def _estimate(job: Job) -> tuple[tuple[int, ...] | None, int | None]:
         images = (
             min(images, classes * (setup.per_class("train") or images)) * len(split.class_order) // classes
         )
+        if not (info and info.val_count):
+            images = round(images * (1 - setup.benchmark.validation_share))
     return split.task_sizes, images

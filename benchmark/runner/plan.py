@@ -12,8 +12,10 @@ from clbench.runner import preflight
 from clbench.runner.environment import choose_device, require_writable
 from clbench.runner.job import Job, folder_name
 from clbench.runner.method_loader import LoadedMethod, MethodName, load_method
+from clbench.runner.pretraining_plan import find_stage_a, pretraining_jobs
+from clbench.runner.pretraining_setup import PretrainingSetup
 from clbench.runner.request import Problems, Target, check_setting_keys, load_methods, parse_seeds
-from clbench.runner.setup import Setup
+from clbench.runner.setup import Setup, with_probes
 
 
 @dataclass(frozen=True)
@@ -42,12 +44,30 @@ class Plan:
         return self.seeds or setup.benchmark.seeds
 
     def add(self, setup: Setup, method: LoadedMethod, settings: Mapping[str, Any], seed: int) -> Job:
-        self.jobs.append(Job(setup, method, setup.config_for(method, settings), seed, self.workplace.out))
+        self.jobs.append(Job(setup, method, setup.configure(method, settings), seed, self.workplace.out))
         return self.jobs[-1]
+
+    def add_all(
+        self, setup: Setup, methods: Sequence[tuple[LoadedMethod, Mapping[str, Any]]], seed: int
+    ) -> None:
+        """Each method with its settings, and in pretraining also stage A and the probes."""
+        if isinstance(setup, PretrainingSetup):
+            self.jobs += pretraining_jobs(setup, methods, seed, self.workplace.out)
+        else:
+            for method, settings in methods:
+                self.add(setup, method, settings, seed)
 
     def is_addressable(self, job: Job) -> bool:
         """Whether the job's id is known. A dry run decodes images only if it might find finished runs."""
         if job.setup.located_backbone is None or job.setup.located_data is None:
+            return False
+        if job.requires is not None:
+            return self.is_addressable(job.requires)
+        if (
+            isinstance(job.setup, PretrainingSetup)
+            and job.setup.stage_a_name
+            and not job.setup.supplied_stage_a
+        ):
             return False
         return not self.workplace.dry_run or (job.out / folder_name(job.setup.benchmark.name)).exists()
 
@@ -89,11 +109,12 @@ def prepare(
         chosen_seeds = parse_seeds(seeds)
     for setup in setups:
         preflight.check_recipe_keys(setup, loaded, problems)
+        preflight.check_scenario(setup, loaded, problems)
         preflight.check_out_is_apart(setup, workplace.out, problems)
         for method in loaded:
             for given in settings:
                 with problems.gathering():
-                    setup.config_for(method, given)
+                    setup.configure(method, given)
     bad_names = bool(problems)
 
     with missing.gathering():
@@ -106,9 +127,13 @@ def prepare(
         setups = preflight.without_missing_data(setups, workplace.data_root, problems)
     # Nothing is downloaded for a command that is going to be refused.
     download = not (problems or missing or workplace.dry_run)
-    preflight.find_backbones(setups, missing, download=download)
+    preflight.find_backbones(with_probes(setups), missing, download=download)
     preflight.check_needs(setups, loaded, problems)
     for setup in setups:
+        if isinstance(setup, PretrainingSetup) and setup.stage_a_name:
+            with missing.gathering():
+                setup.supplied_stage_a = find_stage_a(setup, setup.stage_a_name, download=download)
+    for setup in with_probes(setups):
         if setup.located_data is None:
             with missing.gathering():
                 preflight.find_data(
@@ -120,13 +145,26 @@ def prepare(
 
 
 def add_references(plan: Plan) -> None:
-    """Always on the benchmark's first seed, so that choosing seeds cannot choose the denominator."""
-    for setup in plan.setups:
-        seed = setup.benchmark.seeds[0]
-        if any(job.is_reference and job.setup is setup and job.seed == seed for job in plan.jobs):
+    """On the benchmark's own seeds, so that choosing seeds cannot choose the denominator.
+
+    The first is enough, except for a probe, whose few images make one run noisy.
+    """
+    for setup in with_probes(plan.setups):
+        benchmark = setup.benchmark
+        if benchmark.stages is not None:
             continue
-        job = plan.add(setup, load_method(setup.benchmark.reference), {}, seed)
-        if not job.is_reference:
-            raise InputError(
-                f"{job.method.name} cannot be a reference: it must be built in and start from random weights."
-            )
+        for seed in benchmark.seeds if benchmark.scenario == "probe" else benchmark.seeds[:1]:
+            if not any(_is_reference_for(job, setup, seed) for job in plan.jobs):
+                job = plan.add(setup, load_method(benchmark.reference), {}, seed)
+                if not job.is_reference:
+                    raise InputError(
+                        f"{job.method.name} cannot be a reference: it must be built in and start from "
+                        "random weights."
+                    )
+
+
+def _is_reference_for(job: Job, setup: Setup, seed: int) -> bool:
+    """Two benchmarks of a suite can have the same probes."""
+    if job.seed != seed or not job.is_reference:
+        return False
+    return (job.setup.benchmark, job.setup.backbone_name) == (setup.benchmark, setup.backbone_name)

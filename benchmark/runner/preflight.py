@@ -15,8 +15,9 @@ from clbench.learning.randomness import globals_restored
 from clbench.protocol.settings import Recipe, Settings, Training, flatten, setting_fields
 from clbench.runner.incremental import build_method
 from clbench.runner.job import Job
-from clbench.runner.method_loader import LoadedMethod, add_on_keys
+from clbench.runner.method_loader import LoadedMethod, add_on_keys, load_method
 from clbench.runner.method_registry import methods as registered_methods
+from clbench.runner.pretraining_setup import PretrainingSetup
 from clbench.runner.request import Problems
 from clbench.runner.setup import Setup
 
@@ -41,18 +42,10 @@ def find_data(setup: Setup, root: Path, *, download: bool) -> None:
 
 
 def without_missing_data(setups: Sequence[Setup], root: Path, problems: Problems) -> list[Setup]:
-    """The setups whose data is on this machine. Nothing is downloaded."""
-    present = []
-    for setup in setups:
-        with problems.gathering():
-            try:
-                find_data(setup, root, download=False)
-            except MissingError:
-                log.warning(
-                    "Skipping %s: %s is not in %s.", setup.benchmark.name, setup.benchmark.dataset, root
-                )
-            else:
-                present.append(setup)
+    """The setups whose data is on this machine, each with those of its probes. Nothing is downloaded."""
+    present = [setup for setup in setups if _has_data(setup, root, problems)]
+    for setup in present:
+        setup.probes = [probe for probe in setup.probes if _has_data(probe, root, problems)]
     if not present and not problems:
         problems.append(
             f"--skip-missing left nothing to run: no data set was found in {root}. "
@@ -61,12 +54,54 @@ def without_missing_data(setups: Sequence[Setup], root: Path, problems: Problems
     return present
 
 
+def _has_data(setup: Setup, root: Path, problems: Problems) -> bool:
+    with problems.gathering():
+        try:
+            find_data(setup, root, download=False)
+            return True
+        except MissingError:
+            log.warning("Skipping %s: %s is not in %s.", setup.benchmark.name, setup.benchmark.dataset, root)
+    return False
+
+
+def check_scenario(setup: Setup, methods: Sequence[LoadedMethod], problems: Problems) -> None:
+    name, pretraining = setup.benchmark.name, isinstance(setup, PretrainingSetup)
+    for method in methods:
+        if Need.BUDGET in method.cls.needs and not pretraining:
+            problems.append(
+                f"{method.name} is a strategy of continual pretraining, and {name} is not such a benchmark. "
+                "Use --suite continual-pretraining or continual-pretraining-lite."
+            )
+        elif pretraining and Need.BUDGET not in method.cls.needs:
+            problems.append(
+                f"{name} is continual pretraining, and {method.name} does not train to a budget of images. "
+                "Choose a strategy from `clbench list methods`, or write one: see docs/pretraining.md."
+            )
+    if isinstance(setup, PretrainingSetup):
+        with problems.gathering():
+            _check_stage_methods(setup, methods)
+
+
+def _check_stage_methods(setup: PretrainingSetup, strategies: Sequence[LoadedMethod]) -> None:
+    prober, first = load_method(setup.stages.probe.method), load_method(setup.stages.stage_a_method)
+    if prober.cls.starts_from != "pretrained":
+        raise InputError(f"{prober.name} would not use the backbone it is to probe. Try probe.method=linear.")
+    if (first.cls.sees, first.cls.starts_from) != ("previous", "random"):
+        raise InputError(f"{first.name} cannot be stage A, which sees only A and starts from random weights.")
+    if setup.stage_a_name and all(method.cls.starts_from == "random" for method in strategies):
+        raise InputError("None of these strategies starts from stage A. Drop --stage-a.")
+
+
 def check_recipe_keys(setup: Setup, methods: Sequence[LoadedMethod], problems: Problems) -> None:
     """Keys of methods and add-ons, which a benchmark cannot check without loading them."""
     benchmark = setup.benchmark
     shared = [benchmark.recipe, *(entry.recipe for entry in benchmark.backbone_recipes)]
     tables: list[tuple[dict[str, Any], type[Settings]]] = [(recipe, Recipe) for recipe in shared]
     tables += [(benchmark.method_recipes.get(method.base_name, {}), method.cls.Config) for method in methods]
+    if benchmark.stages is not None:
+        with problems.gathering():
+            first = load_method(benchmark.stages.stage_a_method).cls.Config
+            tables += [(recipe, first) for recipe in benchmark.stages.objective_recipes.values()]
     for recipe, config in tables:
         known = setting_fields(config).keys() | add_on_keys()
         for key in sorted(flatten(recipe).keys() - known):
@@ -104,7 +139,7 @@ def check_methods_build(jobs: Sequence[Job], problems: Problems) -> None:
     for job in distinct.values():
         try:
             with globals_restored():
-                build_method(job)
+                build_method(job, rehearsal=True)
         except InputError as error:
             problems.append(job.method.explain(error))
         except Exception as error:
@@ -118,13 +153,18 @@ def warn_of_untried_recipes(jobs: Sequence[Job]) -> None:
         benchmark, backbone = job.setup.benchmark, job.setup.backbone_info.name
         if job.is_reference and not (benchmark.scratch_tried and backbone in benchmark.tried_on):
             scratch_recipes[job.setup.architecture][benchmark.name] = None
-        elif job.pretrained and isinstance(job.config, Training) and backbone not in benchmark.tried_on:
+        elif (
+            job.pretrained
+            and not job.configuration.sweep
+            and isinstance(job.config, Training)
+            and backbone not in benchmark.tried_on
+        ):
             recipes[backbone][benchmark.name] = None
     for backbone, names in recipes.items():
         advice = "Rates do not transfer between backbones: check them with `clbench tune`."
-        log.warning("The recipe of %s was never tried on %s. %s", ", ".join(names), backbone, advice)
+        log.warning("The recipe of %s was never tried on %s. %s", some_of(list(names)), backbone, advice)
     for architecture, names in scratch_recipes.items():
         risk = "A weak reference would inflate the relative scores."
         log.warning(
-            "The scratch recipe of %s was never tried on %s. %s", ", ".join(names), architecture, risk
+            "The scratch recipe of %s was never tried on %s. %s", some_of(list(names)), architecture, risk
         )

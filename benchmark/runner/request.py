@@ -8,10 +8,12 @@ from typing import Any
 
 from clbench.backbones.catalog import describe_backbone
 from clbench.errors import InputError, raise_together, unknown_name
-from clbench.protocol.benchmark import MAX_SEED, Benchmark
+from clbench.protocol.benchmark import Benchmark
 from clbench.protocol.registry import find_benchmark, find_suite, own_data_benchmark
-from clbench.protocol.settings import setting_fields
+from clbench.protocol.settings import MAX_SEED, setting_fields
+from clbench.protocol.stages import PROBE_PREFIX, Stages
 from clbench.runner.method_loader import LoadedMethod, MethodName, load_method
+from clbench.runner.pretraining_setup import PretrainingSetup, ProbeSetup
 from clbench.runner.setup import Setup
 
 
@@ -40,6 +42,7 @@ class Target:
     backbone: str | Path | None = None
     overrides: Mapping[str, Any] = field(default_factory=dict)
     limit: int | None = None
+    stage_a: str | Path | None = None
 
     def setups(self) -> list[Setup]:
         if self.limit is not None and not (isinstance(self.limit, int) and self.limit >= 1):
@@ -60,13 +63,65 @@ class Target:
         return find_suite(self.suite) if self.suite is not None else [find_benchmark(self.benchmark or "")]
 
     def _setup(self, benchmark: Benchmark) -> Setup:
-        benchmark, overrides = benchmark.overridden(self.overrides)
+        name = str(self.backbone or benchmark.backbone)
+        if benchmark.stages is not None:
+            return self._pretraining(benchmark, benchmark.stages, name)
+        if self.stage_a is not None:
+            raise InputError(f"{benchmark.name} has no stage A. To start from your weights, use --backbone.")
+        return Setup(*self._changed(benchmark, self.overrides), name, describe_backbone(name), self.limit)
+
+    def _changed(self, benchmark: Benchmark, given: Mapping[str, Any]) -> tuple[Benchmark, dict[str, Any]]:
+        benchmark, overrides = benchmark.overridden(given)
         if self.limit is not None:
             overrides["limit"] = self.limit
         if self.data is not None:
             overrides["data"] = "own"
-        name = str(self.backbone or benchmark.backbone)
-        return Setup(benchmark, overrides, name, describe_backbone(name), self.limit)
+        return benchmark, overrides
+
+    def _pretraining(self, benchmark: Benchmark, stages: Stages, name: str) -> PretrainingSetup:
+        info = describe_backbone(name)
+        if info.origin != "seed":
+            raise InputError(
+                f"Pretraining starts from random weights, and {info.name} has trained ones. Name an "
+                "architecture, as in --backbone resnet50.random. Weights to start from go to --stage-a."
+            )
+        of_stages = {key: value for key, value in self.overrides.items() if key in stages.protocol()}
+        rest = {key: value for key, value in self.overrides.items() if key not in of_stages}
+        of_probes = {key: rest.pop(key) for key in list(rest) if key.startswith(PROBE_PREFIX)}
+        stages = stages.overridden(of_stages)
+        if self.stage_a is not None and "stage_a_epochs" in of_stages:
+            raise InputError("A supplied stage A is not trained. Drop --stage-a or stage_a_epochs.")
+        probes = [
+            ProbeSetup(*self._probe(probe, stages, of_probes), name, info, self.limit)
+            for probe in dict.fromkeys(stages.probes)
+        ]
+        return PretrainingSetup(
+            *self._changed(benchmark, rest),
+            backbone_name=name,
+            backbone_info=info,
+            limit=self.limit,
+            probes=probes,
+            stages=stages,
+            stage_a_name=None if self.stage_a is None else str(self.stage_a),
+        )
+
+    def _probe(self, name: str, stages: Stages, given: Mapping[str, Any]) -> tuple[Benchmark, dict[str, Any]]:
+        probe = find_benchmark(name)
+        if probe.scenario != "probe":
+            raise InputError(
+                f'{name} cannot be a probe: it lacks scenario = "probe". See `clbench list benchmarks`.'
+            )
+        known = [PROBE_PREFIX + key for key in probe.protocol()]
+        for key in given.keys() - known:
+            raise unknown_name("--override key", key, [*known, *stages.protocol()])
+        changes = {key.removeprefix(PROBE_PREFIX): value for key, value in given.items()}
+        if stages.probe.epochs:
+            changes["scratch_epochs"] = stages.probe.epochs
+        probe, overrides = self._changed(probe, changes)
+        if stages.probe.seeds and set(stages.probe.seeds) != set(probe.seeds):
+            overrides["seeds"] = sorted(set(stages.probe.seeds))
+            probe = probe.model_copy(update={"seeds": tuple(overrides["seeds"])})
+        return probe, overrides
 
 
 def load_methods(names: MethodName | Sequence[MethodName], problems: Problems) -> list[LoadedMethod]:
@@ -93,7 +148,11 @@ def check_setting_keys(methods: Sequence[LoadedMethod], keys: Sequence[str], pro
         if key in known:
             continue
         near = [name for name in known if name.endswith((f".{key}", f"_{key}"))]
-        if key in Benchmark(name="any", dataset="", tasks=1, backbone="").protocol():
+        if (
+            key
+            in Benchmark(name="any", dataset="", tasks=1, backbone="").protocol()
+            | Stages(budgets=(1,)).protocol()
+        ):
             problems.append(f"{key!r} is fixed by the benchmark, not a setting. Use --override {key}=VALUE.")
         elif near:
             problems.append(

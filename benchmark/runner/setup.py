@@ -16,7 +16,8 @@ from clbench.data.images import ImageSet
 from clbench.errors import InputError
 from clbench.files import fingerprint
 from clbench.protocol.benchmark import Benchmark, Pipeline
-from clbench.protocol.settings import Settings, as_plain, resolve
+from clbench.protocol.configuration import Configuration, differences
+from clbench.protocol.settings import resolve, yielding_keys
 from clbench.protocol.splits import Split, split_for
 from clbench.runner.method_loader import LoadedMethod
 
@@ -34,6 +35,7 @@ class Stream:
     split: Split
     train: ImageSet
     test: ImageSet
+    validation: ImageSet | None = None
 
 
 @dataclass(eq=False)
@@ -48,6 +50,8 @@ class Setup:
     first_tasks: int | None = None
     located_backbone: BackboneSource | None = field(default=None, repr=False)
     located_data: Dataset | None = field(default=None, repr=False)
+    probes: Sequence["Setup"] = ()
+    _streams: dict[int, Stream] = field(default_factory=dict, repr=False)
 
     @property
     def backbone(self) -> BackboneSource:
@@ -77,23 +81,32 @@ class Setup:
         self.overrides["data"] = f"{self.overrides.get('data', '')} {reason}".strip()
 
     def per_class(self, split: SplitName) -> int | None:
-        fixed = self.benchmark.train_per_class if split == "train" else self.benchmark.test_per_class
+        fixed = {"train": self.benchmark.train_per_class, "test": self.benchmark.test_per_class}.get(split)
         return min(filter(None, (fixed, self.limit)), default=None)
 
-    def config_for(self, method: LoadedMethod, settings: Mapping[str, Any]) -> Settings:
-        recipe = self.benchmark.recipe_for(
-            method.base_name, self.architecture, self.backbone_info.pretraining
+    def configure(self, method: LoadedMethod, settings: Mapping[str, Any]) -> Configuration:
+        """The sweep takes over those of its keys that neither --set nor the method's own recipe fixes."""
+        benchmark, config = self.benchmark, method.cls.Config
+        free = (
+            yielding_keys(config)
+            - settings.keys()
+            - benchmark.method_recipes.get(method.base_name, {}).keys()
         )
-        if method.cls.starts_from == "random":
-            recipe = self.benchmark.scratch_recipe_for(self.architecture)
-        return resolve(method.cls.Config, recipe, settings)
+        grid = {"lr": benchmark.rates, "beta": benchmark.betas}
+        sweep = {key: tuple(dict.fromkeys(values)) for key, values in grid.items() if values and key in free}
+        return Configuration(resolve(config, self._recipe(method, settings), settings), sweep)
 
-    def changed_settings(self, method: LoadedMethod, config: Settings) -> dict[str, Any]:
-        try:
-            defaults = as_plain(self.config_for(method, {}))
-        except InputError:
-            return as_plain(config)
-        return {key: value for key, value in as_plain(config).items() if value != defaults.get(key)}
+    def _recipe(self, method: LoadedMethod, settings: Mapping[str, Any]) -> dict[str, Any]:
+        if method.cls.starts_from == "random":
+            return self.benchmark.scratch_recipe_for(self.architecture)
+        return self.benchmark.recipe_for(method.base_name, self.architecture, self.pretraining)
+
+    @property
+    def pretraining(self) -> str:
+        return self.backbone_info.pretraining
+
+    def changed_settings(self, method: LoadedMethod, chosen: Configuration) -> dict[str, Any]:
+        return differences(chosen, lambda: self.configure(method, {}))
 
     @cached_property
     def images(self) -> tuple[ImageSet, ImageSet]:
@@ -109,32 +122,67 @@ class Setup:
         return train, test
 
     @cached_property
+    def _learnt_and_held_out(self) -> tuple[ImageSet, ImageSet | None]:
+        train, share = self.images[0], self.benchmark.validation_share
+        if not share:
+            return train, None
+        return (train, self._load("val")) if "val" in self.dataset.splits else train.split_off(share)
+
+    @cached_property
     def data_fingerprint(self) -> str:
-        return fingerprint([part.fingerprint for part in self.images])
+        parts = [*self._learnt_and_held_out, self.images[1]]
+        return fingerprint([part.fingerprint for part in parts if part is not None])
 
     def stream(self, seed: int) -> Stream:
+        if seed not in self._streams:
+            self._streams[seed] = self._new_stream(seed)
+        return self._streams[seed]
+
+    def _new_stream(self, seed: int) -> Stream:
         split = split_for(self.benchmark, len(self.dataset.class_names), seed)
         if self.first_tasks is not None:
             split = split.first(self.first_tasks)
-        train, test = (part.of_classes(split.class_order) for part in self.images)
-        if empty := sorted(set(split.class_order) - set(train.labels.tolist())):
+        train, held_out = self._learnt_and_held_out
+        train, test = (part.of_classes(split.class_order) for part in (train, self.images[1]))
+        empty = sorted(set(split.class_order) - set(train.labels.tolist()))
+        # VTAB-1k's 800 images need not hold every class.
+        if empty and not (self.benchmark.scenario == "probe" and len(train)):
             raise InputError(
                 f"{self.dataset.location} has no training images of {self._names(empty)}. "
                 "Add some, or remove the class."
             )
-        for number, classes in enumerate(split.tasks, 1):
-            if not np.isin(split.official(classes), test.labels).any():
-                raise InputError(
-                    f"With seed {seed}, task {number} of {self.benchmark.name} "
-                    f"({self._names(split.official(classes))}) has no {self.evaluated_on} images, so it "
-                    "cannot be scored. Add images, or use fewer tasks."
-                )
-        return Stream(split, train, test)
+        self._require_every_task(split, seed, test, self.evaluated_on)
+        return Stream(
+            split, train, test, None if held_out is None else held_out.of_classes(split.class_order)
+        )
+
+    def require_validation(self, seed: int) -> None:
+        stream = self.stream(seed)
+        assert stream.validation is not None
+        try:
+            self._require_every_task(stream.split, seed, stream.validation, "validation")
+        except InputError as error:
+            raise InputError(
+                f"{error} A sweep needs two training images of a class; --set lr=RATE needs none."
+            ) from None
 
     def _load(self, split: SplitName) -> ImageSet:
         pipeline = self.benchmark.input if self.benchmark.input.image_size else self.pipeline
         images, count = self.dataset.load(split, pipeline.stored_side), self.per_class(split)
         return images if count is None else images.first_per_class(count)
 
+    def _require_every_task(self, split: Split, seed: int, images: ImageSet, purpose: str) -> None:
+        for number, classes in enumerate(split.tasks, 1):
+            if not np.isin(split.official(classes), images.labels).any():
+                raise InputError(
+                    f"With seed {seed}, task {number} of {self.benchmark.name} "
+                    f"({self._names(split.official(classes))}) has no {purpose} images, so it "
+                    "cannot be scored. Add images, or use fewer tasks."
+                )
+
     def _names(self, labels: Sequence[int]) -> str:
         return some_of([self.dataset.class_names[label] for label in labels])
+
+
+def with_probes(setups: Sequence[Setup]) -> list[Setup]:
+    return [member for setup in setups for member in (setup, *setup.probes)]

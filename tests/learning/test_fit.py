@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from clbench import RunError, Training, fit
-from clbench.learning.fit import batch_bounds
+from clbench.learning.batches import batch_bounds
 from clbench.learning.optimizers import rate_factor
 from support.runs import open_task, weights
 
@@ -23,7 +23,7 @@ def test_schedules_are_torchs(recipe, scheduler):
     sgd = torch.optim.SGD([nn.Parameter(torch.zeros(1))], lr=1)
     schedule = scheduler(sgd)
     for step in range(20 * 3):
-        assert rate_factor(recipe, step, 3) == pytest.approx(schedule.get_last_lr()[0])
+        assert rate_factor(recipe, step, 3 * recipe.epochs, 3) == pytest.approx(schedule.get_last_lr()[0])
         sgd.step()
         schedule.step()
 

@@ -1,0 +1,114 @@
+"""What `clbench run` prints: its results, or in a dry run its plan."""
+
+from collections import Counter
+from collections.abc import Sequence
+from itertools import groupby
+
+import pandas as pd
+
+from clbench.api.run import Report
+from clbench.cli.output import print_table
+from clbench.leaderboard import probe_tables
+from clbench.leaderboard.tables import ranking_notes, ranking_table
+from clbench.results.pretraining import Comparison
+from clbench.results.ranking import describe_settings
+from clbench.runner.outline import Outline, PlannedRun
+
+# A terminal has no room for more probes side by side; the page shows them all.
+MAX_PROBE_COLUMNS = 4
+
+
+def print_report(report: Report) -> None:
+    for ranking in report.rankings:
+        print(ranking.title + _custom(ranking.overrides))
+        _print_frame(ranking_table(ranking).drop(columns=["Rank", "Compute", "State"]))
+        print(*ranking_notes(ranking), "", sep="\n")
+    for summary in report.summaries:
+        print(f"{summary.suite} on {summary.backbone}{_custom(summary.overrides)}, relative to scratch")
+        _print_frame(probe_tables.suite_table(summary))
+        print()
+    for comparison in report.comparisons:
+        _print_comparison(comparison)
+    for result in report.failed:
+        print(f"Failed: {result.method} on {result.benchmark}, seed {result.seed}. {result.error}")
+    if skipped := len(report.plan.runs) - len(report.results):
+        print(f"Not started, because they need a run that failed: {skipped}.")
+    print(f"Leaderboard: {report.page}")
+
+
+def _print_comparison(comparison: Comparison) -> None:
+    print(comparison.title + _custom(comparison.overrides or "other budgets" * comparison.custom))
+    _print_frame(probe_tables.strategy_table(comparison).drop(columns=["Sees", "Compute"]))
+    print(*probe_tables.strategy_notes(comparison), "", sep="\n")
+    for name in comparison.measurements:
+        print(f"Probed with {name}")
+        _print_frame(probe_tables.group_table(comparison, name))
+        if len(comparison.tasks(name)) <= MAX_PROBE_COLUMNS:
+            print("\nEach probe's relative score, and in brackets its accuracy")
+            _print_frame(probe_tables.task_table(comparison, name))
+        print(probe_tables.denominator_note(comparison, name), "", sep="\n")
+
+
+def _print_frame(frame: pd.DataFrame) -> None:
+    numbers = [name for name in frame.columns if name not in (*probe_tables.TEXT_COLUMNS, "Seeds")]
+    print_table(list(frame.columns), frame.to_numpy().tolist(), numbers=numbers)
+
+
+def _custom(overrides: str) -> str:
+    return f" (custom: {overrides})" if overrides else ""
+
+
+def print_plan(plan: Outline) -> None:
+    for name in dict.fromkeys(run.benchmark for run in plan.runs if not run.is_probe):
+        runs = [run for run in plan.runs if run.benchmark == name]
+        first = runs[0]
+        custom = _custom(describe_settings(first.overrides))
+        print(f"{name} on {first.backbone}{custom}; classes per task: {_sizes(first.task_sizes)}")
+        columns = ["Method", "Seed", "Epochs", "Trainings", "Training images", "State"]
+        print_table(columns, map(_plan_row, runs), numbers=columns[1:5])
+        _print_configs(runs)
+    if probes := [run for run in plan.runs if run.is_probe]:
+        _print_probes(probes)
+    print(plan.summary)
+    if plan.missing:
+        print("\nMissing (a real run first downloads what it can):")
+        for problem in plan.missing:
+            print("- " + problem.replace("\n", "\n  "))
+
+
+def _print_probes(runs: Sequence[PlannedRun]) -> None:
+    rows = []
+    for benchmark, label in sorted({(run.benchmark, _label(run)) for run in runs}):
+        alike = [run for run in runs if (run.benchmark, _label(run)) == (benchmark, label)]
+        states = ", ".join(f"{count} {state}" for state, count in Counter(run.state for run in alike).items())
+        rows.append([benchmark, label, f"{sum(run.trainings for run in alike):,}", _images(alike), states])
+    print("Probes of each of those runs")
+    columns = ["Probe", "Method", "Trainings", "Training images", "Runs"]
+    print_table(columns, rows, numbers=columns[2:4])
+    _print_configs(runs)
+
+
+def _print_configs(runs: Sequence[PlannedRun]) -> None:
+    for label, config in {_label(run): run.config for run in runs}.items():
+        unused = "ssl." if config.get("objective") == "supervised" else ()
+        shown = {key: value for key, value in config.items() if not key.startswith(unused)}
+        print(f"  {label}: {describe_settings(shown) or 'no settings'}")
+    print()
+
+
+def _plan_row(run: PlannedRun) -> list[str]:
+    epochs = str(run.config.get("epochs", ""))
+    return [_label(run), str(run.seed), epochs, str(run.trainings), _images([run]), run.state]
+
+
+def _images(runs: Sequence[PlannedRun]) -> str:
+    known = [run.train_images for run in runs if run.train_images is not None]
+    return f"{sum(known):,}" if len(known) == len(runs) else "?"
+
+
+def _label(run: PlannedRun) -> str:
+    return "stage A" if run.is_stage_a else run.method + " (reference)" * run.is_reference
+
+
+def _sizes(sizes: tuple[int, ...] | None) -> str:
+    return " + ".join(f"{len(list(same))} x {size}" for size, same in groupby(sizes)) if sizes else "unknown"

@@ -1,0 +1,78 @@
+"""A task as cached features, so that training a head costs no pass through the backbone."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from clbench.data.images import ImageSet, Indices
+from clbench.errors import RunError
+from clbench.learning.frozen import Frozen
+from clbench.learning.randomness import Position, random_at
+from clbench.learning.task import LabelledBatch, Lesson
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class FeatureBatch(LabelledBatch):
+    features: Tensor
+
+
+class EmbeddedTask:
+    """`fit` takes it in place of a task, and gives the loss one random view of each image, as features."""
+
+    def __init__(self, lesson: Lesson, images: ImageSet, labels: Indices, views: int) -> None:
+        lesson.require_open()
+        if not isinstance(lesson.method.embed, Frozen):
+            raise RunError("Cached features need `self.embed = clbench.Frozen(backbone)` in __init__.")
+        self._lesson, self._labels, self._frozen = lesson, labels, lesson.method.embed
+        self._views: list[int | None] = [*range(views)] or [None]
+        self.index, self.classes, self.device = lesson.index, lesson.classes, lesson.transform.device
+        cache = lesson.feature_cache
+        self._features = torch.stack([cache.features(self._frozen, images, view) for view in self._views])
+        if lesson.history is not None:
+            kept = len(labels) + sum(len(earlier) for _, earlier in lesson.history)
+            lesson.history_bytes = kept * self._features[:, 0].nbytes
+
+    def __len__(self) -> int:
+        return len(self._labels)
+
+    def recall(self, batch: FeatureBatch, per_task: int) -> FeatureBatch:
+        """`per_task` different images of each earlier task, drawn from all its training images."""
+        self._lesson.require_open()
+        if not self._earlier:
+            raise RunError("The first task has nothing to recall. Check `if task.index:` first.")
+        random, features, labels = batch.random("recall"), [], []
+        for of_task, its_labels in self._earlier:
+            positions = random.choice(len(its_labels), min(per_task, len(its_labels)), replace=False)
+            features.append(_pick(of_task, positions, random))
+            labels.append(its_labels[positions])
+        return self._as_batch(torch.cat(features), np.concatenate(labels), (*batch._position, "recall"))
+
+    @cached_property
+    def _earlier(self) -> list[tuple[Tensor, Indices]]:
+        """They were paid for in their own tasks, and are charged as state since."""
+        if self._lesson.history is None:
+            raise RunError("recall reads all earlier data. Declare `needs = frozenset({Need.HISTORY})`.")
+        cache = self._lesson.feature_cache
+        return [
+            (torch.stack([cache.uncharged(self._frozen, images, view) for view in self._views]), labels)
+            for images, labels in self._lesson.history
+        ]
+
+    def _batch(self, positions: Indices, position: Position, *, augment: bool) -> FeatureBatch:
+        self._lesson.require_open()
+        features = _pick(self._features, positions, random_at(*position, "views"))
+        return self._as_batch(features, self._labels[positions], position)
+
+    def _as_batch(self, features: Tensor, labels: Indices, position: Position) -> FeatureBatch:
+        self._lesson.meter.counts.train_images += len(labels)
+        on_device = torch.tensor(labels, device=self.device)
+        return FeatureBatch(features=features, labels=on_device, classes=self.classes, _position=position)
+
+
+def _pick(features: Tensor, positions: Indices, random: np.random.Generator) -> Tensor:
+    views, images, _ = features.shape
+    rows = random.integers(views, size=len(positions)) * images + positions
+    return features.flatten(0, 1).index_select(0, torch.from_numpy(rows).to(features.device))

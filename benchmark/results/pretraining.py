@@ -1,0 +1,165 @@
+"""Which runs of continual pretraining may be compared, joined to their probes."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from statistics import fmean
+
+from clbench.files import fingerprint
+from clbench.results.probes import ProbeScores, measurement, newest
+from clbench.results.ranking import Entry, denominators, describe_settings, latest_per_seed, reference_key
+from clbench.results.schema import Result, Stage
+
+_OF_STAGE_A = ("stage_a", "stage_a_epochs")
+
+
+@dataclass(frozen=True)
+class Point:
+    """One strategy and config at one budget, or stage A; over its seeds."""
+
+    label: str
+    objective: str
+    runs: tuple[Result, ...]
+    probes: Mapping[str, ProbeScores]
+    """By the name of the measurement."""
+
+    @property
+    def stage(self) -> Stage:
+        assert self.runs[0].stage is not None
+        return self.runs[0].stage
+
+    def accuracies(self, part: str) -> list[float]:
+        """Each seed's, on `a`, `b` or `all`."""
+        return [getattr(run.in_distribution, part) for run in self.runs]
+
+    def accuracy(self, part: str) -> float:
+        return fmean(self.accuracies(part))
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """By objective, then stage A and each budget in turn, then best first."""
+
+    points: tuple[Point, ...]
+    overrides: str
+
+    @property
+    def example(self) -> Result:
+        return self.points[-1].runs[0]
+
+    @property
+    def title(self) -> str:
+        return f"{self.example.benchmark} on {self.example.architecture}"
+
+    @property
+    def custom(self) -> bool:
+        return any(run.custom for point in self.points for run in point.runs)
+
+    @property
+    def measurements(self) -> list[str]:
+        return sorted({name for point in self.points for name in point.probes})
+
+    def tasks(self, measured_by: str) -> list[str]:
+        found = {
+            task
+            for point in self.points
+            if measured_by in point.probes
+            for task in point.probes[measured_by].tasks
+        }
+        return [task for task in self.example.probe_groups if task in found] + sorted(
+            found - self.example.probe_groups.keys()
+        )
+
+    def gain_over_retraining(self, point: Point) -> float | None:
+        """Points of accuracy on all classes, over the default run on A and B from random weights with the
+        same objective, budget and seeds."""
+        for other in self.points:
+            run = other.runs[0]
+            retrains = other.stage.data == "A+B" and run.starts_from == "random" and not run.changed_settings
+            alike = (other.objective, other.stage.budget) == (point.objective, point.stage.budget)
+            same_seeds = [run.seed for run in other.runs] == [run.seed for run in point.runs]
+            if retrains and alike and same_seeds and other is not point and not point.stage.is_stage_a:
+                return point.accuracy("all") - other.accuracy("all")
+        return None
+
+    def shows(self, results: Iterable[Result]) -> bool:
+        return not {run.id for run in results}.isdisjoint(
+            run.id for point in self.points for run in point.runs
+        )
+
+
+def compare_strategies(results: Iterable[Result]) -> list[Comparison]:
+    complete = [run for run in results if run.status == "complete"]
+    scratch, probes = denominators(complete), defaultdict(list)
+    groups: dict[str, dict[str, list[Result]]] = defaultdict(lambda: defaultdict(list))
+    for run in complete:
+        if run.probe_of:
+            probes[run.probe_of].append(run)
+        elif run.stage:
+            shared = {
+                key: value for key, value in run.overrides.items() if key not in ("budgets", *_OF_STAGE_A)
+            }
+            groups[reference_key(run.model_copy(update={"overrides": shared}))][
+                _overrides(run, _OF_STAGE_A)
+            ].append(run)
+    comparisons = []
+    for by_stage_a in groups.values():
+        # A run from random weights stands beside every stage A, or else alone.
+        plain = by_stage_a.get("", [])
+        anywhere = [run for run in plain if run.stage and not (run.stage.is_stage_a or run.stage.stage_a)]
+        for of_stage_a, runs in sorted(by_stage_a.items()):
+            if of_stage_a or len(anywhere) < len(plain) or len(by_stage_a) == 1:
+                points = _points(runs + anywhere if of_stage_a else runs, probes, scratch)
+                comparisons.append(
+                    Comparison(points, _overrides(runs[0], runs[0].overrides.keys() - {"budgets"}))
+                )
+    return sorted(comparisons, key=lambda found: (found.custom, found.title, found.overrides))
+
+
+def _overrides(run: Result, keys: Iterable[str]) -> str:
+    return describe_settings({key: run.overrides[key] for key in keys if key in run.overrides})
+
+
+def _points(
+    runs: Sequence[Result], probes: Mapping[str, list[Result]], scratch: Mapping[str, float]
+) -> tuple[Point, ...]:
+    rows = defaultdict(list)
+    for run in runs:
+        assert run.stage is not None
+        line = fingerprint([run.method, run.config, run.fingerprints.method, run.stage.is_stage_a])
+        rows[line, run.stage.budget].append(run)
+    points = [(line, _point(latest_per_seed(row), probes, scratch)) for (line, _), row in rows.items()]
+    lines = defaultdict(set)
+    for line, point in points:
+        lines[point.label, point.objective].add(line)
+    # Lines that would read alike differ in their source or in the recipe they were given.
+    named = [
+        point
+        if len(lines[point.label, point.objective]) == 1
+        else replace(point, label=f"{point.label} #{line[:6]}")
+        for line, point in points
+    ]
+    return tuple(
+        sorted(named, key=lambda p: (p.objective, not p.stage.is_stage_a, p.stage.budget, -p.accuracy("all")))
+    )
+
+
+def _point(
+    runs: tuple[Result, ...], probes: Mapping[str, list[Result]], scratch: Mapping[str, float]
+) -> Point:
+    first = runs[0]
+    name = "stage A" if first.stage and first.stage.is_stage_a else first.method
+    label = f"{name} ({describe_settings(first.changed_settings)})" if first.changed_settings else name
+    alike = defaultdict(list)
+    for probe in (probe for run in runs for probe in probes.get(run.id, [])):
+        alike[
+            measurement(probe), reference_key(probe), fingerprint([probe.config, probe.fingerprints.method])
+        ].append(probe)
+    entries = defaultdict(list)
+    for (measured_by, key, _), found in alike.items():
+        # Every backbone of the point, on the same seeds: else the mean would lean towards one.
+        seeds = [sorted(probe.seed for probe in found if probe.probe_of == run.id) for run in runs]
+        if all(of_run == seeds[0] for of_run in seeds):
+            entries[measured_by].append(Entry(measured_by, tuple(found), scratch.get(key)))
+    scores = {name: ProbeScores(newest(found), first.probe_groups) for name, found in entries.items()}
+    return Point(label, str(first.config.get("objective", "supervised")), runs, scores)

@@ -1,0 +1,87 @@
+"""From a pretraining benchmark and some strategies to their graph of jobs."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from clbench.backbones.catalog import describe_backbone
+from clbench.backbones.locate import locate_backbone
+from clbench.errors import InputError
+from clbench.files import file_digest, fingerprint
+from clbench.protocol.settings import setting_fields
+from clbench.results.store import RESULT_FILE, read_result
+from clbench.runner.job import Job
+from clbench.runner.method_loader import LoadedMethod, load_method
+from clbench.runner.pretraining_jobs import BACKBONE_FILE, STATE_FILE, ProbeJob, StageJob
+from clbench.runner.pretraining_setup import PretrainingSetup, SuppliedStage
+
+# They shape the networks that stage A hands on, so they are the only settings that reach it.
+_OBJECTIVE_KEYS = ("objective", "ssl.")
+
+
+def pretraining_jobs(
+    setup: PretrainingSetup,
+    strategies: Sequence[tuple[LoadedMethod, Mapping[str, Any]]],
+    seed: int,
+    out: Path,
+) -> list[Job]:
+    """Each stage is followed by its probes."""
+    stages: list[StageJob] = []
+    first_stages: dict[str, StageJob] = {}
+    for method, settings in strategies:
+        configuration, stage_a = setup.configure(method, settings), None
+        if method.cls.starts_from == "previous" and not setup.stage_a_name:
+            own = _stage_a(setup, configuration.plain(), seed, out)
+            stage_a = first_stages.setdefault(fingerprint(own.configuration.plain()), own)
+        budgets = sorted(set(setup.stages.budgets))
+        stages += [StageJob(setup, method, configuration, seed, out, budget, stage_a) for budget in budgets]
+    prober = load_method(setup.stages.probe.method)
+    return [job for stage in [*first_stages.values(), *stages] for job in (stage, *_probes(stage, prober))]
+
+
+def _stage_a(setup: PretrainingSetup, follower: Mapping[str, Any], seed: int, out: Path) -> StageJob:
+    method = load_method(setup.stages.stage_a_method)
+    keys = [key for key in setting_fields(method.cls.Config) if key.startswith(_OBJECTIVE_KEYS)]
+    settings = {key: follower[key] for key in keys if key in follower}
+    return StageJob(setup, method, setup.configure(method, settings), seed, out)
+
+
+def _probes(stage: StageJob, method: LoadedMethod) -> list[ProbeJob]:
+    probing = stage.setup.stages.probe
+    settings = {"epochs": probing.epochs} if probing.epochs else {}
+    return [
+        ProbeJob(probe, method, probe.configure(method, settings), seed, stage.out, stage=stage)
+        for probe in stage.setup.probes
+        for seed in probe.benchmark.seeds
+    ]
+
+
+def find_stage_a(setup: PretrainingSetup, name: str, *, download: bool) -> SuppliedStage:
+    """`name` is the folder of a stage A run, or anything that `--backbone` accepts."""
+    folder = Path(name).expanduser()
+    if (folder / RESULT_FILE).is_file():
+        result = read_result(folder)
+        if not all((folder / file).is_file() for file in (STATE_FILE, BACKBONE_FILE)):
+            raise InputError(
+                f"{folder} is not a finished stage A, with its .safetensors files. Give --stage-a "
+                "such a run's folder, or weights alone as ARCHITECTURE=FILE."
+            )
+        found = result.architecture
+        supplied = SuppliedStage(f"run {result.id}", file_digest(folder / STATE_FILE), folder)
+    else:
+        if describe_backbone(name).origin == "file" and "=" not in Path(name).name and folder.is_file():
+            name = f"{setup.architecture}={name}"
+        source = locate_backbone(name, download=download)
+        found = source.architecture
+        if source.weights and source.weights.blueprint.same_padding:
+            raise InputError(
+                f"{name} pads as TensorFlow does, which the probes of its successors would not. Give "
+                "--stage-a PyTorch weights."
+            )
+        supplied = SuppliedStage(source.info.name, source.fingerprint, backbone=source)
+    if found != setup.architecture:
+        raise InputError(
+            f"--stage-a is a {found}, and the benchmark trains a {setup.architecture}. "
+            f"Add --backbone {found}.random."
+        )
+    return supplied

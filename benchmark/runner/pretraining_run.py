@@ -1,0 +1,106 @@
+"""One stage of continual pretraining: a single call of `learn`, with a budget of images."""
+
+import logging
+import shutil
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+
+from clbench.errors import RunError
+from clbench.files import atomic_path
+from clbench.learning.method import Method
+from clbench.learning.state import capture, load_tree, restore, save_tree
+from clbench.learning.task import Lesson
+from clbench.protocol.registry import find_benchmark
+from clbench.results.metrics import in_distribution
+from clbench.runner.evaluate import logits_for
+from clbench.runner.incremental import IncrementalRun, build_method
+from clbench.runner.pretraining_jobs import BACKBONE_FILE, PROBES_FOLDER, STATE_FILE, StageJob
+
+log = logging.getLogger(__name__)
+
+
+class StageRun(IncrementalRun):
+    job: StageJob
+
+    def _stages(self) -> list[range]:
+        return [self.split.tasks[self.job.data != "A"]]
+
+    def _build(self) -> Method:
+        method = build_method(self.job)
+        if self.job.continues and not self.job.previous_folder:
+            method.notes.append("Stage A was a backbone alone, so the head and all else started afresh.")
+        return method
+
+    def _visible(self, lesson: Lesson) -> range:
+        return range(lesson.classes.stop) if self.job.data == "A+B" else lesson.classes
+
+    def lesson(self, index: int) -> Lesson:
+        lesson = super().lesson(index)
+        lesson.budget = self.job.budget
+        return lesson
+
+    def learn(self, index: int) -> None:
+        inherit(self.method, self.job, self.device)
+        super().learn(index)
+
+    def score(self, index: int) -> None:
+        test = self.stream.test
+        logits = logits_for(self.lesson(index), test).float().numpy()
+        self.predictions = [torch.from_numpy(self._predict(logits, test.labels))]
+        scores = self.scores(complete=True)["in_distribution"]
+        log.info("  on A's classes %.1f%%, on B's %.1f%%, on all %.1f%%", scores.a, scores.b, scores.all)
+
+    def scores(self, *, complete: bool) -> dict[str, Any]:
+        labels = self.stream.test.labels
+        probes = map(find_benchmark, self.job.setup.own_stages.probes)
+        return {
+            "accuracy": [],
+            "metrics": None,
+            "in_distribution": in_distribution(self.split, labels, self.predictions[0].numpy())
+            if complete
+            else None,
+            "probe_groups": {probe.name: probe.group for probe in probes},
+        }
+
+    def write_outputs(self) -> None:
+        folder = self.job.folder
+        # They measured the weights of an earlier attempt.
+        shutil.rmtree(folder / PROBES_FOLDER, ignore_errors=True)
+        super().write_outputs()
+        weights = self.method.backbone.net.state_dict()
+        with atomic_path(folder / BACKBONE_FILE) as temporary:
+            save_file({key: value.cpu().clone().contiguous() for key, value in weights.items()}, temporary)
+        if self.job.is_stage_a:
+            save_tree(folder / STATE_FILE, capture(self.method))
+
+
+def inherit(method: Method, job: StageJob, device: torch.device) -> None:
+    """Stage A's state, for the parts that both have: the backbone, the head, and an objective's networks."""
+    if job.previous_folder is None:
+        return
+    path = job.previous_folder / STATE_FILE
+    try:
+        saved = load_tree(path)
+    except (OSError, SafetensorError, KeyError, ValueError) as error:
+        raise RunError(f"Cannot read {path} ({error}). Delete it to train stage A again.") from None
+    for name, part in method.named_children():
+        prefix, own = f"{name}.", part.state_dict()
+        values, trainable = (
+            {key.removeprefix(prefix): item for key, item in saved[kind].items() if key.startswith(prefix)}
+            for kind in ("values", "trainable")
+        )
+        if not (own and values):
+            continue
+        sized = [(key, tensor) for key, tensor in part.named_parameters() if tensor.numel()]
+        if values.keys() != own.keys() or any(values[key].shape != tensor.shape for key, tensor in sized):
+            raise RunError(
+                f"The `{name}` of stage A does not fit that of {job.method.name}. Use the settings that "
+                f"stage A was trained with, or give --stage-a its {BACKBONE_FILE} alone."
+            )
+        restore(part, {"values": values, "trainable": trainable}, device)
+    classes = len(job.stream.split.tasks[0])
+    if sum(getattr(method.head, "task_sizes", [classes])) != classes:
+        raise RunError(f"Stage A's head does not have A's {classes} classes. Give its {BACKBONE_FILE} alone.")

@@ -1,0 +1,71 @@
+"""A continual-pretraining benchmark as the user asked for it, with its probes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from clbench.backbones.locate import BackboneSource
+from clbench.errors import InputError
+from clbench.protocol.configuration import Configuration, differences
+from clbench.protocol.settings import flatten, resolve
+from clbench.protocol.stages import Stages
+from clbench.runner.method_loader import LoadedMethod
+from clbench.runner.setup import Setup
+
+DEFAULT_OBJECTIVE = "supervised"
+
+
+@dataclass(frozen=True)
+class SuppliedStage:
+    """What `--stage-a` named: the whole state of an earlier run, or a backbone's weights alone."""
+
+    name: str
+    fingerprint: str
+    folder: Path | None = None
+    backbone: BackboneSource | None = None
+
+
+@dataclass(eq=False, kw_only=True)
+class PretrainingSetup(Setup):
+    stages: Stages
+    """After `--override`. Only a change to the training itself is among `overrides`, so that other budgets
+    or probes reuse all that is trained."""
+    stage_a_name: str | None = None
+    supplied_stage_a: SuppliedStage | None = field(default=None, repr=False)
+
+    @property
+    def own_stages(self) -> Stages:
+        assert self.benchmark.stages is not None
+        return self.benchmark.stages
+
+    def configure(self, method: LoadedMethod, settings: Mapping[str, Any]) -> Configuration:
+        if "epochs" in settings:
+            raise InputError(
+                "A budget of images, not `epochs`, sets the length of pretraining. Use --override "
+                "budgets=N,M, or --override stage_a_epochs=N, or --override probe.epochs=N."
+            )
+        return super().configure(method, settings)
+
+    def _recipe(self, method: LoadedMethod, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """A sum of objectives takes the recipe of its last term."""
+        shared = self.benchmark.recipe_for(method.base_name, self.architecture, "random")
+        objective = getattr(resolve(method.cls.Config, shared, settings), "objective", DEFAULT_OBJECTIVE)
+        own = self.benchmark.method_recipes.get(method.base_name, {})
+        return (
+            shared | flatten(self.stages.objective_recipes.get(objective.split("+")[-1], {})) | flatten(own)
+        )
+
+    def changed_settings(self, method: LoadedMethod, chosen: Configuration) -> dict[str, Any]:
+        """Against the defaults of its own objective."""
+        objective = {key: value for key, value in chosen.plain().items() if key == "objective"}
+        return differences(chosen, lambda: self.configure(method, objective))
+
+
+@dataclass(eq=False)
+class ProbeSetup(Setup):
+    """A probe of the backbones that pretraining makes. Its own backbone gives only the architecture."""
+
+    @property
+    def pretraining(self) -> str:
+        return "unknown"

@@ -1,0 +1,187 @@
+"""A run that chooses its rates: trials scored on validation images, then one test of the best."""
+
+import json
+import logging
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from clbench.errors import DivergedError, RunError
+from clbench.files import write_text
+from clbench.learning.checkpoints import Checkpoints
+from clbench.learning.method import Method
+from clbench.learning.rate_sweep import RateSweep
+from clbench.learning.state import capture, restore
+from clbench.results.metrics import accuracy_matrix, count_per_task, summarise
+from clbench.results.ranking import describe_settings
+from clbench.results.schema import Sweep, Trial
+from clbench.runner.evaluate import logits_for
+from clbench.runner.incremental import IncrementalRun, build_method
+from clbench.runner.job import Job
+
+OUTCOME_FILE = "outcome.json"
+
+Candidate = dict[str, float]
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Of one training, which may have served several candidates at once."""
+
+    scores: list[float | None]
+    error: str | None
+    meter: dict[str, Any]
+    steps_taken: int
+
+
+class TrialRun(IncrementalRun):
+    """Trains for its candidates and keeps the state after every task. It is given no test images."""
+
+    def __init__(self, parent: IncrementalRun, candidates: Sequence[Candidate], folder: Path) -> None:
+        self.candidates = candidates
+        job = replace(parent.job, configuration=parent.job.configuration.at(candidates[0]))
+        checkpoints = Checkpoints(folder, replace(parent.checkpoints.policy, keep=True))
+        super().__init__(job, parent.device, checkpoints, parent.feature_folder)
+        assert self.stream.validation is not None
+        self.stream = replace(self.stream, test=self.stream.validation)
+
+    def _build(self) -> Method:
+        method = build_method(self.job)
+        if isinstance(method, RateSweep) and len(self.candidates) > 1:
+            method._spread([candidate["lr"] for candidate in self.candidates])
+        return method
+
+    def score(self, index: int) -> None:
+        """Only the end decides."""
+
+    def only(self, candidate: int) -> AbstractContextManager[None]:
+        return self.method._only(candidate) if isinstance(self.method, RateSweep) else nullcontext()
+
+    def outcome(self) -> Outcome:
+        try:
+            self.learn_all()
+            scores, error = [*self._validation_scores()], None
+        except DivergedError as divergence:
+            scores, error = [None] * len(self.candidates), str(divergence)
+        return Outcome(scores, error, self.meter.state(), self.steps_taken)
+
+    def _validation_scores(self) -> Iterator[float | None]:
+        images, tasks = self.stream.test, len(self.split.tasks)
+        for candidate in range(len(self.candidates)):
+            with self.only(candidate):
+                logits = logits_for(self.lesson(len(self.stages) - 1), images).float().numpy()
+            accuracy = accuracy_matrix(
+                self.split, images.labels, np.tile(self._predict(logits, images.labels), (tasks, 1))
+            )
+            metrics = summarise(accuracy, count_per_task(self.split, images.labels))
+            yield metrics.score(self.job.setup.benchmark.scenario)
+
+
+class SweptRun(IncrementalRun):
+    """To learn a task is to take the best trial's state after it: there is no refit."""
+
+    def __init__(
+        self, job: Job, device: torch.device, checkpoints: Checkpoints, feature_folder: Path
+    ) -> None:
+        super().__init__(job, device, checkpoints, feature_folder)
+        candidates, config = job.configuration.candidates(), job.config
+        # Clipping would tie the heads' steps to each other.
+        together = isinstance(self.method, RateSweep) and not getattr(config, "clip_norm", 0)
+        self._groups = [candidates] if together and "beta" not in candidates[0] else [[c] for c in candidates]
+        self._outcomes: list[Outcome] = []
+
+    def learn_all(self) -> None:
+        for number in range(len(self._groups)):
+            self._outcomes.append(self._stored_outcome(number) or self._try(number))
+            self._drop_states(keep=self._best())
+        best = self._best()
+        self._charge_trials()
+        if best is None:
+            raise RunError(f"Every trial of the sweep diverged. {self._outcomes[-1].error}")
+        self._winner, self._candidate = self._trial(best[0]), best[1]
+        chosen = self._groups[best[0]][best[1]]
+        log.info("  chosen on validation images: %s", describe_settings(dict(chosen)))
+        self.method = build_method(replace(self.job, configuration=self.job.configuration.at(chosen))).to(
+            self.device
+        )
+        super().learn_all()
+
+    def learn(self, index: int) -> None:
+        winner = self._winner
+        saved = winner.checkpoints.load_task(index)
+        if saved is None:
+            shutil.rmtree(self.checkpoints.folder)
+            raise RunError(
+                "A checkpoint of the best trial is lost. Run the same command again to repeat the sweep."
+            )
+        restore(winner.method, saved["method"], self.device)
+        with winner.only(self._candidate):
+            restore(self.method, capture(winner.method), self.device)
+
+    def scores(self, *, complete: bool) -> dict[str, Any]:
+        trials = [
+            Trial(
+                settings=candidate,
+                score=score,
+                seconds=round(outcome.meter["seconds"] / len(group), 2),
+                error=outcome.error,
+            )
+            for group, outcome in zip(self._groups, self._outcomes, strict=False)
+            for candidate, score in zip(group, outcome.scores, strict=True)
+        ]
+        best, held_out = self._best(), self.stream.validation
+        chosen = self._groups[best[0]][best[1]] if best and complete else {}
+        sweep = Sweep(trials=trials, chosen=chosen, validation_images=len(held_out or ()))
+        return super().scores(complete=complete) | {"sweep": sweep}
+
+    @property
+    def steps_taken(self) -> int:
+        return sum(outcome.steps_taken for outcome in self._outcomes)
+
+    def _folder(self, number: int) -> Path:
+        return self.checkpoints.folder / f"trial-{number}"
+
+    def _trial(self, number: int) -> TrialRun:
+        return TrialRun(self, self._groups[number], self._folder(number))
+
+    def _stored_outcome(self, number: int) -> Outcome | None:
+        with suppress(OSError, ValueError, TypeError):
+            return Outcome(**json.loads((self._folder(number) / OUTCOME_FILE).read_bytes()))
+        return None
+
+    def _try(self, number: int) -> Outcome:
+        outcome = self._trial(number).outcome()
+        write_text(self._folder(number) / OUTCOME_FILE, json.dumps(asdict(outcome)))
+        for candidate, score in zip(self._groups[number], outcome.scores, strict=True):
+            verdict = "diverged" if score is None else f"{score:.1f}% on validation images"
+            log.info("  %s: %s", describe_settings(dict(candidate)), verdict)
+        return outcome
+
+    def _best(self) -> tuple[int, int] | None:
+        """The training and the candidate within it. The earlier wins a tie."""
+        scored = {
+            (number, place): score
+            for number, outcome in enumerate(self._outcomes)
+            for place, score in enumerate(outcome.scores)
+            if score is not None
+        }
+        return max(scored, key=scored.__getitem__, default=None)
+
+    def _drop_states(self, keep: tuple[int, int] | None) -> None:
+        for number in range(len(self._outcomes)):
+            if keep is None or number != keep[0]:
+                for path in self._folder(number).glob("*.safetensors"):
+                    path.unlink()
+
+    def _charge_trials(self) -> None:
+        self.meter.restore(self._outcomes[0].meter)
+        for outcome in self._outcomes[1:]:
+            self.meter.add(outcome.meter)

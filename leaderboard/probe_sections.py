@@ -1,0 +1,73 @@
+"""The page's sections on continual pretraining and on suites of probes (Galashov et al., Figures 1 to 5)."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from clbench.leaderboard import probe_tables as tables
+from clbench.leaderboard.plots import Line, bars_by_task, lines_over_budgets
+from clbench.results.pretraining import Comparison, Point
+from clbench.results.probes import FROZEN, SuiteSummary, group_names
+
+
+def pretraining_section(comparison: Comparison) -> dict[str, Any]:
+    return {
+        "comparison": comparison,
+        "table": tables.strategy_table(comparison),
+        "notes": tables.strategy_notes(comparison),
+        "plots": {
+            name: _plot(comparison, partial(Point.accuracy, part=part), "Accuracy (%)")
+            for name, part in tables.PARTS.items()
+        },
+        "measurements": [_measurement(comparison, name) for name in comparison.measurements],
+    }
+
+
+def suite_section(summary: SuiteSummary) -> dict[str, Any]:
+    bars = {
+        label.replace(FROZEN, "frozen"): {
+            task: row.tasks[task].accuracy for task in summary.groups if task in row.tasks
+        }
+        for label, row in summary.rows.items()
+    }
+    bars |= {"scratch (reference)": dict(summary.scratch)} if summary.scratch else {}
+    return {
+        "summary": summary,
+        "table": tables.suite_table(summary),
+        "plot": bars_by_task(bars, "Accuracy (%)"),
+    }
+
+
+def _measurement(comparison: Comparison, measured_by: str) -> dict[str, Any]:
+    def plots(names: list[str]) -> dict[str, Any]:
+        found = {
+            name: _plot(comparison, partial(_relative, measured_by, name), "Relative to scratch (%)")
+            for name in names
+        }
+        return {name: figure for name, figure in found.items() if figure["data"]}
+
+    return {
+        "name": measured_by,
+        "groups": tables.group_table(comparison, measured_by),
+        "tasks": tables.task_table(comparison, measured_by),
+        "note": tables.denominator_note(comparison, measured_by),
+        "group_plots": plots(group_names(comparison.example.probe_groups)),
+        "task_plots": plots(comparison.tasks(measured_by)),
+    }
+
+
+def _relative(measured_by: str, name: str, point: Point) -> float | None:
+    score = point.probes[measured_by].relative(name) if measured_by in point.probes else None
+    return None if score is None else 100 * score
+
+
+def _plot(comparison: Comparison, value: Callable[[Point], float | None], y_title: str) -> dict[str, Any]:
+    lines: dict[tuple[str, str, bool], dict[int, float]] = {}
+    for point in comparison.points:
+        points = lines.setdefault((point.label, point.objective, point.stage.is_stage_a), {})
+        if (height := value(point)) is not None:
+            points[point.stage.budget] = height
+    return lines_over_budgets(
+        [Line(label, objective, points, level) for (label, objective, level), points in lines.items()],
+        y_title,
+    )

@@ -1,0 +1,92 @@
+"""Continual pretraining and suites of probes as tables of text, the same in the terminal and on the page."""
+
+from collections.abc import Sequence
+
+import pandas as pd
+
+from clbench.leaderboard.tables import GAP, as_relative, mean_and_spread, scaled
+from clbench.results.pretraining import Comparison, Point
+from clbench.results.probes import ProbeScores, SuiteSummary, group_names
+from clbench.results.ranking import mean_and_deviation
+
+TEXT_COLUMNS = ("Method", "Strategy", "Objective")
+PARTS = {"A's classes": "a", "B's classes": "b", "All classes": "all"}
+
+
+def strategy_table(comparison: Comparison) -> pd.DataFrame:
+    def row(point: Point) -> dict[str, str]:
+        gain = comparison.gain_over_retraining(point)
+        return {
+            **_names(point),
+            "Sees": point.stage.data,
+            **{
+                name: mean_and_spread(mean_and_deviation(point.accuracies(part)))
+                for name, part in PARTS.items()
+            },
+            "vs. retraining": GAP if gain is None else f"{gain:+.1f}",
+            "Seeds": " ".join(str(run.seed) for run in point.runs),
+            "Compute": scaled(point.runs[0].cost.flops, "FLOP"),
+        }
+
+    return pd.DataFrame(map(row, comparison.points))
+
+
+def strategy_notes(comparison: Comparison) -> list[str]:
+    notes = [
+        "Accuracies are over all the classes that a head knows. The images and compute of stage A are not "
+        "counted again in the strategies that start from it."
+    ]
+    if any(not run.checks.batch_independent for p in comparison.points for run in p.runs if run.checks):
+        notes.append("Some of these runs predict differently alone and in a batch: see `clbench check`.")
+    remarks = {f"{point.label}: {note}": None for point in comparison.points for note in point.runs[0].notes}
+    return [*notes, *remarks]
+
+
+def group_table(comparison: Comparison, measured_by: str) -> pd.DataFrame:
+    names = group_names(comparison.example.probe_groups)
+    points = [point for point in comparison.points if measured_by in point.probes]
+    return pd.DataFrame(_names(point) | _groups(point.probes[measured_by], names) for point in points)
+
+
+def task_table(comparison: Comparison, measured_by: str) -> pd.DataFrame:
+    tasks = comparison.tasks(measured_by)
+    points = [point for point in comparison.points if measured_by in point.probes]
+    return pd.DataFrame(
+        _names(point) | {task: _task(point.probes[measured_by], task) for task in tasks} for point in points
+    )
+
+
+def denominator_note(comparison: Comparison, measured_by: str) -> str:
+    entries = [
+        item
+        for p in comparison.points
+        if measured_by in p.probes
+        for item in p.probes[measured_by].tasks.items()
+    ]
+    scratch = {task: entry.scratch for task, entry in entries}
+    if None in scratch.values():
+        return "Some probes have no scratch reference yet: run again without --no-reference."
+    listed = ", ".join(f"{task} {scratch[task]:.1f}%" for task in comparison.tasks(measured_by))
+    return f"Relative to training on each probe from scratch: {listed}."
+
+
+def suite_table(summary: SuiteSummary) -> pd.DataFrame:
+    names = group_names(summary.groups)
+    return pd.DataFrame(
+        {"Method": label, **_groups(scores, names), "Tasks": f"{len(scores.tasks)} of {len(summary.groups)}"}
+        for label, scores in summary.rows.items()
+    )
+
+
+def _names(point: Point) -> dict[str, str]:
+    return {"Strategy": point.label, "Objective": point.objective, "Images": f"{point.stage.budget:,}"}
+
+
+def _groups(scores: ProbeScores, names: Sequence[str]) -> dict[str, str]:
+    return {name: as_relative(scores.relative(name)) for name in names}
+
+
+def _task(scores: ProbeScores, task: str) -> str:
+    if task not in scores.tasks:
+        return GAP
+    return f"{as_relative(scores.relative(task))} ({scores.tasks[task].accuracy:.1f})"
