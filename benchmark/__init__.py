@@ -14,9 +14,11 @@ if TYPE_CHECKING:
     from clbench.api.listing import list_add_ons, list_backbones, list_benchmarks, list_methods, list_suites
     from clbench.api.new_method import new_method
     from clbench.api.run import Report, run
+    from clbench.api.status import Cell, status
     from clbench.api.tune import Tuning, tune
     from clbench.backbones.model import Backbone
     from clbench.errors import InputError, RunError
+    from clbench.learning.batch import Batch
     from clbench.learning.embedded import EmbeddedTask, FeatureBatch
     from clbench.learning.fit import fit
     from clbench.learning.frozen import Frozen
@@ -24,7 +26,7 @@ if TYPE_CHECKING:
     from clbench.learning.memory import Memory
     from clbench.learning.method import Method, Need
     from clbench.learning.rate_sweep import RateSweep
-    from clbench.learning.task import Batch, Task
+    from clbench.learning.task import Task
     from clbench.learning.views import View
     from clbench.protocol.benchmark import Benchmark
     from clbench.protocol.settings import Recipe, ScratchRecipe, Settings, Training, from_recipe
@@ -39,9 +41,11 @@ _MODULES = {
     "api.listing": ["list_add_ons", "list_backbones", "list_benchmarks", "list_methods", "list_suites"],
     "api.new_method": ["new_method"],
     "api.run": ["Report", "run"],
+    "api.status": ["Cell", "status"],
     "api.tune": ["Tuning", "tune"],
     "backbones.model": ["Backbone"],
     "errors": ["InputError", "RunError"],
+    "learning.batch": ["Batch"],
     "learning.embedded": ["EmbeddedTask", "FeatureBatch"],
     "learning.fit": ["fit"],
     "learning.frozen": ["Frozen"],
@@ -49,7 +53,7 @@ _MODULES = {
     "learning.memory": ["Memory"],
     "learning.method": ["Method", "Need"],
     "learning.rate_sweep": ["RateSweep"],
-    "learning.task": ["Batch", "Task"],
+    "learning.task": ["Task"],
     "learning.views": ["View"],
     "protocol.benchmark": ["Benchmark"],
     "protocol.settings": ["Recipe", "ScratchRecipe", "Settings", "Training", "from_recipe"],

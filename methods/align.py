@@ -78,6 +78,7 @@ def Aligned(base: type[Method]) -> type[Method]:
 
     class AlignedMethod(Method):
         needs, sees, starts_from = base.needs, base.sees, base.starts_from
+        data_parallel = base.data_parallel
 
         class Config(base.Config):  # type: ignore[name-defined]
             align: Alignment = Alignment()

@@ -16,6 +16,8 @@ CORRECTION_RIDGE = 1e-3
 
 
 class BiC(Rehearsal):
+    data_parallel = True
+
     class Config(RehearsalRecipe):
         temperature: float = from_recipe(2.0, gt=0)
         held_out: float = from_recipe(0.1, gt=0, lt=1)

@@ -5,10 +5,13 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from clbench import Batch, from_recipe
+from clbench.methods.losses import mean_over
 from clbench.methods.replay import Replay, ReplayRecipe
 
 
 class DERPlusPlus(Replay):
+    data_parallel = True
+
     class Config(ReplayRecipe):
         logit_weight: float = from_recipe(0.1, ge=0)
         """The paper's alpha."""
@@ -17,12 +20,15 @@ class DERPlusPlus(Replay):
 
     def loss(self, batch: Batch) -> Tensor:
         if len(self.memory):
-            parts = [batch, self.draw(batch, "logits"), self.draw(batch, "labels")]
-            logits, dark, labelled = self(torch.cat([part.images for part in parts])).split(
+            dark, labelled = self.draw(batch, "logits"), self.draw(batch, "labels")
+            parts = [batch, dark, labelled]
+            logits, of_dark, of_labelled = self(torch.cat([p.images for p in parts])).split(
                 list(map(len, parts))
             )
-            replayed = self.config.logit_weight * logit_error(dark, parts[1].extras["logits"])
-            replayed = replayed + self.config.label_weight * F.cross_entropy(labelled, parts[2].labels)
+            errors = squared_errors(of_dark, dark.extras["logits"])
+            entropies = F.cross_entropy(of_labelled, labelled.labels, reduction="none")
+            replayed = self.config.logit_weight * mean_over(errors, dark.extra_sizes["logits"], batch)
+            replayed = replayed + self.config.label_weight * mean_over(entropies, labelled.whole, batch)
         else:
             logits = self(batch.images)
             replayed = logits.new_zeros(())
@@ -30,7 +36,7 @@ class DERPlusPlus(Replay):
         return F.cross_entropy(logits, batch.labels) + replayed
 
 
-def logit_error(logits: Tensor, stored: list[Tensor]) -> Tensor:
-    """Mean squared error over the logits that existed when each image was stored."""
-    matching = [row[: len(target)] for row, target in zip(logits, stored, strict=True)]
-    return F.mse_loss(torch.cat(matching), torch.cat(stored))
+def squared_errors(logits: Tensor, stored: list[Tensor]) -> Tensor:
+    """Of the logits that existed when each image was stored."""
+    errors = [row[: len(target)] - target for row, target in zip(logits, stored, strict=True)]
+    return torch.cat([logits.new_zeros(0), *errors]).square()

@@ -14,6 +14,8 @@ GENERAL_BLOCKS, EXPERT_BLOCKS = 2, 3
 
 
 class DualPrompt(PromptMethod):
+    data_parallel = True
+
     class Config(PromptRecipe):
         general_length: int = from_recipe(5, ge=1)
         expert_length: int = from_recipe(5, ge=1)
@@ -48,10 +50,13 @@ class DualPrompt(PromptMethod):
         closeness, chosen = self.cosines(images, keys).max(dim=1)
         general = self.general.expand(len(images), *self.general.shape)
         prefixes = [*general.unbind(1), *experts.index_select(0, chosen).unbind(1)]
-        tokens = self.tokens(images)
-        for index, block in enumerate(self.vit.blocks):
-            tokens = with_prefix(block, tokens, prefixes[index]) if index < len(prefixes) else block(tokens)
-        return self.vit.forward_head(self.vit.norm(tokens), pre_logits=True), closeness
+        with self.backbone.autocast():
+            tokens = self.tokens(images)
+            for index, block in enumerate(self.vit.blocks):
+                tokens = (
+                    with_prefix(block, tokens, prefixes[index]) if index < len(prefixes) else block(tokens)
+                )
+        return self.vit.forward_head(self.vit.norm(tokens.float()), pre_logits=True), closeness
 
 
 def with_prefix(block: Any, tokens: Tensor, prefix: Tensor) -> Tensor:

@@ -10,6 +10,8 @@ from clbench.methods.slow_learner import SlowLearner
 
 
 class EWC(SlowLearner):
+    data_parallel = True
+
     class Config(Recipe):
         strength: float = from_recipe(10.0, ge=0)
         fisher_decay: float = from_recipe(1.0, ge=0, le=1)

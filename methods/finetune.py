@@ -9,6 +9,8 @@ from clbench.methods.objectives import Objective, ObjectiveRecipe
 
 
 class Finetune(Method):
+    data_parallel = True
+
     class Config(ObjectiveRecipe):
         lr: float = from_recipe(0.005, gt=0)
         beta: float = from_recipe(1.0, gt=0)

@@ -10,6 +10,8 @@ from clbench.methods.rehearsal import Rehearsal, RehearsalRecipe, rebalance
 
 
 class GDumb(Rehearsal):
+    data_parallel = True
+
     def __init__(self, backbone: Backbone, config: RehearsalRecipe) -> None:
         super().__init__(backbone, config)
         self.pretrained = deepcopy(backbone).requires_grad_(False)

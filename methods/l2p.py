@@ -26,5 +26,7 @@ class L2P(PromptMethod):
         closeness, chosen = self.cosines(images, self.keys).topk(self.config.top_k, dim=1)
         # index_select, unlike indexing, adds up its gradient in a fixed order on the CPU.
         prompts = self.prompts.index_select(0, chosen.flatten()).view(len(images), -1, self.vit.embed_dim)
-        outputs = self.vit.norm(self.vit.blocks(torch.cat([prompts, self.tokens(images)], dim=1)))
+        with self.backbone.autocast():
+            tokens = self.vit.blocks(torch.cat([prompts, self.tokens(images)], dim=1))
+        outputs = self.vit.norm(tokens.float())
         return self.vit.fc_norm(outputs[:, : prompts.shape[1]].mean(dim=1)), closeness.sum(dim=1)

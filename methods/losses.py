@@ -12,6 +12,11 @@ def task_cross_entropy(logits: Tensor, batch: Batch) -> Tensor:
     return F.cross_entropy(logits[:, start:], batch.labels - start)
 
 
+def mean_over(losses: Tensor, count: int, batch: Batch) -> Tensor:
+    """The mean of `count` losses, of which a part of the batch has only these. `fit` adds up the parts."""
+    return losses.sum() * (batch.whole / (count * len(batch)))
+
+
 def distillation(student: Tensor, teacher: Tensor, temperature: float) -> Tensor:
     """Cross-entropy to the teacher's softened predictions, over the classes that the teacher knows."""
     known = student[:, : teacher.shape[1]]

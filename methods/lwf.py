@@ -12,6 +12,8 @@ from clbench.methods.slow_learner import SlowLearner
 
 
 class LwF(SlowLearner):
+    data_parallel = True
+
     class Config(Recipe):
         distill_weight: float = from_recipe(1.0, ge=0)
         temperature: float = from_recipe(2.0, gt=0)

@@ -20,6 +20,7 @@ class CosineToMeans(nn.Module):
 
 class NearestClassMean(Method):
     Config = Settings
+    trains_backbone = False
 
     def __init__(self, backbone: Backbone, config: Settings) -> None:
         super().__init__(backbone, config)

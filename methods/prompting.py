@@ -31,6 +31,7 @@ def new_prompt(*shape: int) -> Tensor:
 
 
 class PromptMethod(Method):
+    data_parallel = True
     Config: ClassVar[type[Settings]] = PromptRecipe
     needs = frozenset({Need.VIT})
 

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from clbench import Batch, Task, fit, from_recipe
+from clbench.methods.losses import mean_over
 from clbench.methods.rehearsal import Rehearsal, RehearsalRecipe
 
 
@@ -16,6 +17,7 @@ class ReplayRecipe(RehearsalRecipe):
 
 
 class Replay(Rehearsal):
+    data_parallel = True
     Config = ReplayRecipe
 
     def learn(self, task: Task) -> None:
@@ -23,10 +25,11 @@ class Replay(Rehearsal):
         fit(task, self.loss, self.parameter_groups())
 
     def draw(self, batch: Batch, purpose: str) -> Batch:
-        return self.memory.sample(batch, math.ceil(self.config.replay_ratio * len(batch)), purpose)
+        return self.memory.sample(batch, math.ceil(self.config.replay_ratio * batch.whole), purpose)
 
     def loss(self, batch: Batch) -> Tensor:
         parts = [batch, self.draw(batch, "labels")] if len(self.memory) else [batch]
         logits = self(torch.cat([part.images for part in parts]))
         self.memory.offer(batch)
-        return F.cross_entropy(logits, torch.cat([part.labels for part in parts]))
+        losses = F.cross_entropy(logits, torch.cat([part.labels for part in parts]), reduction="none")
+        return mean_over(losses, sum(part.whole for part in parts), batch)

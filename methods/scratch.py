@@ -7,6 +7,7 @@ from clbench import Batch, Method, ScratchRecipe, Task, fit
 
 
 class Scratch(Method):
+    data_parallel = True
     Config = ScratchRecipe
     sees = "all"
     starts_from = "random"

@@ -11,6 +11,7 @@ from clbench.methods.losses import task_cross_entropy
 class SlowLearner(Method):
     """Also the base of most other methods, which replace `loss` or add to `learn`."""
 
+    data_parallel = True
     Config: ClassVar[type[Settings]] = Recipe
 
     def learn(self, task: Task) -> None:

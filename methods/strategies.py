@@ -19,6 +19,7 @@ class StrategyRecipe(ObjectiveRecipe):
 
 
 class Strategy(Method):
+    data_parallel = True
     Config: ClassVar[type[Settings]] = StrategyRecipe
     needs = frozenset({Need.BUDGET})
 

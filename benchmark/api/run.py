@@ -2,29 +2,38 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from clbench import files
 from clbench.api.command import command
-from clbench.errors import InputError
-from clbench.leaderboard.site import write_site
+from clbench.api.local_workers import parse_devices, run_on_devices
+from clbench.api.order import Order
+from clbench.api.publishing import publish
+from clbench.api.slurm import require_slurm, submit
+from clbench.errors import InputError, unknown_name
+from clbench.learning import world
 from clbench.learning.checkpoints import SnapshotPolicy
-from clbench.progress import show_messages
+from clbench.learning.journal import require_tensorboard
+from clbench.progress import quiet, show_messages
 from clbench.protocol.benchmark import Benchmark
+from clbench.protocol.execution import Execution
+from clbench.protocol.settings import validated
+from clbench.results.board import record_plan
 from clbench.results.pretraining import Comparison, compare_strategies
 from clbench.results.probes import SuiteSummary, summarise_probe_suites
 from clbench.results.ranking import Ranking, rank
-from clbench.results.schema import Result, TuningLog
-from clbench.results.store import find_results
+from clbench.results.schema import Result
 from clbench.results.tuning import read_tuning_log
-from clbench.runner.execute import Executor, known_tuning_logs
 from clbench.runner.method_loader import MethodName
 from clbench.runner.outline import Outline, outline
-from clbench.runner.plan import Workplace, add_references, prepare
+from clbench.runner.plan import Plan, Workplace
 from clbench.runner.pretraining_setup import ProbeSetup
-from clbench.runner.request import Problems, Target, check_setting_keys
+from clbench.runner.request import Target
+
+LAUNCHERS = ("local", "slurm")
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +53,8 @@ class Report:
     """Likewise for continual pretraining: its strategies, with their probes."""
     summaries: list[SuiteSummary] = field(default_factory=list)
     """Likewise for the suites of probes."""
+    submitted: list[str] = field(default_factory=list)
+    """Slurm's ids, where the runs were handed to it. There are no results then."""
 
     @property
     def failed(self) -> list[Result]:
@@ -67,6 +78,14 @@ def run(
     data_root: str | Path | None = None,
     out: str | Path = "runs",
     device: str | None = None,
+    devices: str | Sequence[str | int] | None = None,
+    launcher: str = "local",
+    slurm: Mapping[str, Any] | None = None,
+    precision: str = "auto",
+    micro_batch: int | None = None,
+    deterministic: bool = False,
+    compile: str = "auto",
+    tensorboard: bool = False,
     reference: bool = True,
     skip_missing: bool = False,
     dry_run: bool = False,
@@ -82,49 +101,87 @@ def run(
     typed = command("run", locals())
     show_messages()
     out = Path(out).expanduser()
-    snapshots = SnapshotPolicy(snapshot_seconds, snapshot_steps, keep_checkpoints)
-    chosen_log = [read_tuning_log(Path(tuned))] if tuned else []
-    given, best = dict(settings or {}), _tuned_settings(chosen_log[0]) if chosen_log else {}
-    target = Target(suite, benchmark, data, tasks, backbone, overrides or {}, limit, stage_a)
-    workplace = Workplace(files.data_root(data_root), out, device, skip_missing, dry_run)
+    choices = {
+        "precision": precision,
+        "micro_batch": micro_batch,
+        "deterministic": deterministic,
+        "compile": compile,
+    }
+    _check_placement(device, devices, launcher, slurm)
+    workers = parse_devices(devices) if devices is not None else []
+    order = Order(
+        method,
+        Target(suite, benchmark, data, tasks, backbone, overrides or {}, limit, stage_a),
+        Workplace(
+            files.data_root(data_root),
+            out,
+            workers[0] if workers else device,
+            skip_missing,
+            dry_run,
+            validated(Execution, choices, "option"),
+            remote=launcher == "slurm",
+        ),
+        seeds,
+        settings or {},
+        read_tuning_log(Path(tuned)) if tuned else None,
+        reference,
+        SnapshotPolicy(snapshot_seconds, snapshot_steps, keep_checkpoints),
+        tensorboard,
+        typed,
+    )
+    if tensorboard:
+        require_tensorboard()
+    if workers or launcher == "slurm":
+        order.require_portable("--devices" if workers else "--launcher")
+    if launcher == "slurm" and not dry_run:
+        require_slurm(slurm or {})
+    with quiet() if world.follows_under_torchrun() else nullcontext():
+        plan = order.plan()
+        plan.check()
+        planned = outline(plan, "Slurm" if launcher == "slurm" else ", ".join(workers))
+        if dry_run:
+            return Report(planned)
+        log.info("%s", planned.summary)
+        record_plan(out, [job.cell for job in plan.jobs])
+        if launcher == "slurm":
+            if submitted := submit(order, plan.jobs, slurm or {}):
+                return Report(planned, submitted=submitted)
+        elif workers:
+            run_on_devices(order, workers)
+        # After other processes, this only gathers their results, and finishes what a dead one left.
+        with (
+            quiet()
+            if workers and all(job.state() in ("done", "to retry") for job in plan.jobs)
+            else nullcontext()
+        ):
+            results = order.carry_out(plan, plan.jobs)
+    if world.follows_under_torchrun():
+        return Report(planned, results)
+    return _report(plan, planned, results)
 
-    plan = prepare(method, target, workplace, [given], seeds)
-    tuned_methods = [
-        loaded for loaded in plan.methods if any(tuning.is_about(loaded.name) for tuning in chosen_log)
-    ]
-    if chosen_log and not tuned_methods:
-        raise InputError(f"{tuned} tuned {chosen_log[0].method}, which is not among the methods to run.")
-    problems = Problems()
-    check_setting_keys(tuned_methods, list(best), problems)
-    problems.raise_any()
-    configured = [(loaded, best | given if loaded in tuned_methods else given) for loaded in plan.methods]
-    for setup in plan.setups:
-        for seed in plan.seeds_of(setup):
-            plan.add_all(setup, configured, seed)
-    if reference:
-        add_references(plan)
-    plan.check()
-    planned = outline(plan)
-    if dry_run:
-        return Report(planned)
 
-    log.info("%s", planned.summary)
-    results = Executor(plan.device, typed, snapshots, chosen_log + known_tuning_logs(out)).run_all(plan.jobs)
-    stored, unreadable = find_results([out])
-    for problem in unreadable:
-        log.warning("Left off the leaderboard: %s", problem)
-    page = write_site(stored, out / "site")
+def _check_placement(device: str | None, devices: object, launcher: str, slurm: object) -> None:
+    if launcher not in LAUNCHERS:
+        raise unknown_name("launcher", launcher, LAUNCHERS)
+    if slurm and launcher != "slurm":
+        raise InputError("--slurm goes with --launcher slurm.")
+    if devices is not None and device is not None:
+        raise InputError("Give --device or --devices, not both.")
+    if (devices is not None) + (launcher == "slurm") + world.under_torchrun() > 1:
+        raise InputError("--devices, --launcher slurm and torchrun each spread the work. Use one of them.")
+
+
+def _report(plan: Plan, planned: Outline, results: list[Result]) -> Report:
+    stored, page = publish(plan.workplace.out)
     of_probes = {job.id for job in plan.jobs if isinstance(job.setup, ProbeSetup)}
     ranked = [result for result in results if result.id not in of_probes]
-    rankings = [ranking for ranking in rank(stored) if ranking.shows(ranked)]
     folders = {job.id: job.folder for job in plan.jobs}
-    comparisons = [found for found in compare_strategies(stored) if found.shows(results)]
-    summaries = [found for found in summarise_probe_suites(stored) if found.shows(results)]
-    in_order = [folders[result.id] for result in results]
-    return Report(planned, results, in_order, rankings, page, comparisons, summaries)
-
-
-def _tuned_settings(tuning: TuningLog) -> dict[str, Any]:
-    if tuning.best is None:
-        raise InputError("Every trial of that tuning log failed, so it has no settings to use. Tune again.")
-    return tuning.fixed | tuning.best
+    return Report(
+        planned,
+        results,
+        [folders[result.id] for result in results],
+        [ranking for ranking in rank(stored) if ranking.shows(ranked)],
+        page,
+        [found for found in compare_strategies(stored) if found.shows(results)],
+        [found for found in summarise_probe_suites(stored) if found.shows(results)],
+    )

@@ -1,10 +1,13 @@
 """The module that methods receive: images in, one feature vector per image out."""
 
-from typing import Self
+from contextlib import AbstractContextManager
+from typing import Any, Self
 
 from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
+
+from clbench.backbones.arithmetic import Arithmetic
 
 
 def is_class_token_vit(net: nn.Module) -> bool:
@@ -19,13 +22,18 @@ class Backbone(nn.Module):
         self.net = net
         self.num_features = num_features
         self.batchnorm_statistics_frozen = False
+        self.arithmetic = Arithmetic()
 
     @property
     def is_vit(self) -> bool:
         return is_class_token_vit(self.net)
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.net(images)
+        return self.arithmetic.apply(self.net, images)
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        """The run's precision, for a method that calls the parts of `net` itself."""
+        return self.arithmetic.autocast()
 
     def reset_final_norm(self) -> bool:
         """Make the final LayerNorm a new one, as SLCA's code does. False if there is none."""

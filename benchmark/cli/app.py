@@ -12,8 +12,9 @@ from typing import Annotated, Any
 import typer
 
 from clbench.api.command import typed_as
-from clbench.cli import data, leaderboard, listing, methods, run
+from clbench.cli import data, leaderboard, listing, methods, run, status
 from clbench.errors import InputError, RunError
+from clbench.interrupts import Terminated
 from clbench.progress import show_messages
 
 EXIT_FAILED, EXIT_BAD_INPUT, EXIT_INTERRUPTED = 1, 2, 130
@@ -40,6 +41,9 @@ def _reporting_errors(command: Callable[..., None]) -> Callable[..., None]:
                 raise
             log.error("%s. Finished work is kept: mend that, then run the same command again.", error)
             raise typer.Exit(EXIT_FAILED) from None
+        except Terminated as stop:
+            log.info("Stopped by %s. Run the same command again to continue.", stop)
+            raise typer.Exit(128 + stop.number) from None
         except KeyboardInterrupt:
             log.info("Interrupted. Run the same command again to continue from the last snapshot.")
             raise typer.Exit(EXIT_INTERRUPTED) from None
@@ -62,6 +66,7 @@ def _root(
 
 _COMMANDS: list[tuple[typer.Typer, str, Callable[..., None]]] = [
     (app, "run", run.run),
+    (app, "status", status.status),
     (app, "list", listing.list_),
     (app, "leaderboard", leaderboard.leaderboard),
     (app, "new-method", methods.new_method),

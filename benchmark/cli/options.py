@@ -67,15 +67,43 @@ Device = Annotated[
         metavar="NAME", help="cuda, cuda:N, mps or cpu. Default: the first there is.", rich_help_panel=_WHERE
     ),
 ]
+_SPEED = "Speed and scale"
+Devices = Annotated[
+    str | None, Option(metavar="N,N,...", help="Spread the runs over these GPUs.", rich_help_panel=_SPEED)
+]
+Launcher = Annotated[
+    str, Option(metavar="local|slurm", help="slurm submits the runs as job arrays.", rich_help_panel=_SPEED)
+]
+Slurm = Annotated[
+    list[str] | None,
+    Option(metavar="KEY=VALUE", help="An option of sbatch, such as partition=gpu.", rich_help_panel=_SPEED),
+]
+Precision = Annotated[
+    str,
+    Option(
+        metavar="auto|fp32|bf16|fp16", help="Of the backbone. auto is the fastest.", rich_help_panel=_SPEED
+    ),
+]
+MicroBatch = Annotated[
+    int | None, Option(help="Work through each batch in parts of this many images.", rich_help_panel=_SPEED)
+]
+Deterministic = Annotated[
+    bool, Option("--deterministic", help="Use only GPU kernels that repeat exactly.", rich_help_panel=_SPEED)
+]
+Compile = Annotated[
+    str, Option(metavar="auto|on|off", help="auto compiles long runs on CUDA.", rich_help_panel=_SPEED)
+]
 
 
-def parse_pairs(option: str, pairs: list[str] | None) -> dict[str, str]:
+def parse_pairs(
+    option: str, pairs: list[str] | None, *, values_may_hold_equals: bool = False
+) -> dict[str, str]:
     values: dict[str, str] = {}
     for pair in pairs or []:
         key, _, value = (part.strip() for part in pair.partition("="))
         if not key or not value:
             raise InputError(f"{option} takes KEY=VALUE, not {pair!r}.")
-        if "=" in value:
+        if "=" in value and not values_may_hold_equals:
             raise InputError(f"{option} takes one KEY=VALUE, not {pair!r}. Repeat {option} for each.")
         if values.setdefault(key.replace("-", "_"), value) != value:
             raise InputError(f"{option} gives {key} two values. Keep one.")

@@ -26,6 +26,14 @@ def run(
     data_root: options.DataRoot = None,
     out: options.Out = Path("runs"),
     device: options.Device = None,
+    devices: options.Devices = None,
+    launcher: options.Launcher = "local",
+    slurm: options.Slurm = None,
+    precision: options.Precision = "auto",
+    micro_batch: options.MicroBatch = None,
+    deterministic: options.Deterministic = False,
+    compile: options.Compile = "auto",
+    tensorboard: Annotated[bool, typer.Option("--tensorboard", help="Also write TensorBoard logs.")] = False,
     tuned: Annotated[
         Path | None, typer.Option(help="Use the best settings of this `clbench tune` log.")
     ] = None,
@@ -57,6 +65,14 @@ def run(
         data_root=data_root,
         out=out,
         device=device,
+        devices=devices,
+        launcher=launcher,
+        slurm=options.parse_pairs("--slurm", slurm, values_may_hold_equals=True),
+        precision=precision,
+        micro_batch=micro_batch,
+        deterministic=deterministic,
+        compile=compile,
+        tensorboard=tensorboard,
         reference=not no_reference,
         skip_missing=skip_missing,
         dry_run=dry_run,
@@ -69,6 +85,13 @@ def run(
     if dry_run:
         print_plan(report.plan)
         return
-    print_report(report)
+    if report.submitted:
+        arrays = dict.fromkeys(job.partition("_")[0] for job in report.submitted)
+        print(
+            f"Submitted {len(report.submitted)} Slurm jobs, as {', '.join(arrays)}. "
+            f"Follow them with: clbench status {out}"
+        )
+    elif report.page:
+        print_report(report)
     if report.failed:
         raise typer.Exit(1)

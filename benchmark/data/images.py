@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,9 @@ Indices = NDArray[np.int64]
 
 
 class PixelStore(Protocol):
+    is_streamed: ClassVar[bool]
+    """Whether `read` decodes files."""
+
     def read(self, rows: Sequence[int]) -> list[Pixels]:
         """The RGB images at these rows, each height x width x 3. Sizes may differ."""
 
@@ -50,6 +53,10 @@ class ImageSet:
 
     def of_classes(self, labels: Sequence[int]) -> "ImageSet":
         return self.select(np.isin(self.labels, labels))
+
+    def by_class(self) -> Iterator["ImageSet"]:
+        for positions in np.split(np.arange(len(self)), np.flatnonzero(np.diff(self.labels)) + 1):
+            yield self.select(positions)
 
     def first_per_class(self, count: int) -> "ImageSet":
         return self.select(self._rank_in_class() < count)

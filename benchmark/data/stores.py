@@ -10,9 +10,11 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 
+from clbench.cores import usable_cores
 from clbench.data.decode import decode, open_image, shrink
 from clbench.data.images import ImageSet, Pixels, PixelStore
 from clbench.data.packs import Entry, Pack, cached_pack, open_pack, pack_path
@@ -22,6 +24,7 @@ from clbench.progress import progress_bar
 
 BATCH = 32
 MAX_THREADS = 8
+MAX_STREAMING_THREADS = 32
 MAX_REPORTED = 10
 
 _log = logging.getLogger(__name__)
@@ -29,6 +32,7 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class DecodedStore:
+    is_streamed: ClassVar[bool] = False
     pack: Pack
 
     def read(self, rows: Sequence[int]) -> list[Pixels]:
@@ -38,6 +42,7 @@ class DecodedStore:
 
 @dataclass(frozen=True)
 class StreamedStore:
+    is_streamed: ClassVar[bool] = True
     pack: Pack
     holds_paths: bool
     """Else the pack holds the encoded images themselves: Parquet cannot serve single rows quickly."""
@@ -45,7 +50,9 @@ class StreamedStore:
     source: str
 
     def read(self, rows: Sequence[int]) -> list[Pixels]:
-        return [shrink(self._decode(row), self.max_side) for row in rows]
+        # Pillow releases the interpreter's lock while it decodes and resizes.
+        with ThreadPoolExecutor(max(1, min(usable_cores(), MAX_STREAMING_THREADS, len(rows)))) as pool:
+            return list(pool.map(lambda row: shrink(self._decode(row), self.max_side), rows))
 
     def _decode(self, row: int) -> Pixels:
         content = self.pack.content(row).tobytes()
@@ -134,7 +141,7 @@ def _in_threads(
     work: Callable[[list[Sample]], list[Entry | str]], samples: Iterable[Sample]
 ) -> Iterator[list[Entry | str]]:
     """Like Executor.map over batches, but reads ahead only a little, so that memory stays flat."""
-    threads = min(os.cpu_count() or 1, MAX_THREADS)
+    threads = min(usable_cores(), MAX_THREADS)
     remaining = iter(samples)
     pending: deque[Future[list[Entry | str]]] = deque()
     with ThreadPoolExecutor(threads) as pool:

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from clbench.learning.batch import Batch
 from clbench.learning.memory import Memory
 from clbench.learning.state import digest, tensors_in
-from clbench.learning.task import Batch, Task
+from clbench.learning.task import Task
 
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
 _LIBRARIES = ("torch", "timm", "clbench", "builtins")

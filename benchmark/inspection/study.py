@@ -9,7 +9,7 @@ from torch import Tensor
 from clbench.data.images import ImageSet
 from clbench.inspection.representations import linear_cka, probe_accuracy
 from clbench.learning.checkpoints import task_checkpoint
-from clbench.learning.frozen import inference_batch_size
+from clbench.learning.passes import inference_batch_size
 from clbench.learning.state import digest, load_tree, restore
 from clbench.learning.transforms import Transform
 from clbench.progress import progress_bar

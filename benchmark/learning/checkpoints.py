@@ -9,7 +9,8 @@ from typing import Any
 
 from safetensors import SafetensorError
 
-from clbench.errors import InputError
+from clbench.errors import InputError, RunError
+from clbench.learning import world
 from clbench.learning.state import load_tree, save_tree
 
 _KEEP_MARK = "keep"
@@ -38,20 +39,23 @@ class Checkpoints:
         self.folder = folder
         self.policy = policy
         self._last_save = time.monotonic()
-        folder.mkdir(parents=True, exist_ok=True)
-        for leftover in folder.glob(".*"):
-            leftover.unlink()
-        if policy.keep:
-            (folder / _KEEP_MARK).touch()
         self._step_file = folder / "steps-taken"
-        self._step_file.touch()
-        self.steps_taken = int.from_bytes(self._step_file.read_bytes(), "big")
+        self.steps_taken = 0
         """Steps of all attempts, the lost ones included."""
+        if world.leads():
+            folder.mkdir(parents=True, exist_ok=True)
+            for leftover in folder.glob(".*"):
+                leftover.unlink()
+            if policy.keep:
+                (folder / _KEEP_MARK).touch()
+            self._step_file.touch()
+            self.steps_taken = int.from_bytes(self._step_file.read_bytes(), "big")
 
     def count_step(self) -> None:
         self.steps_taken += 1
-        with self._step_file.open("r+b") as file:
-            file.write(self.steps_taken.to_bytes(8, "big"))
+        if world.leads():
+            with self._step_file.open("r+b") as file:
+                file.write(self.steps_taken.to_bytes(8, "big"))
 
     def snapshot_due(self, step: int) -> bool:
         by_steps = self.policy.steps is not None and step % self.policy.steps == 0
@@ -64,6 +68,10 @@ class Checkpoints:
         return _load(self._fit_path(task, call))
 
     def save_task(self, task: int, content: dict[str, Any]) -> None:
+        # No process may still be about to read what goes now.
+        world.barrier()
+        if not world.leads():
+            return
         self._save(task_checkpoint(self.folder, task), content)
         for path in self.folder.glob(f"task-{task}-fit-*"):
             path.unlink()
@@ -82,15 +90,22 @@ class Checkpoints:
         return None
 
     def discard_states(self) -> None:
-        for path in self.folder.glob("*.safetensors"):
-            path.unlink()
+        discard_states(self.folder)
 
     def _fit_path(self, task: int, call: int) -> Path:
         return self.folder / f"task-{task}-fit-{call}.safetensors"
 
     def _save(self, path: Path, content: dict[str, Any]) -> None:
-        save_tree(path, content)
+        if world.leads():
+            save_tree(path, content)
         self._last_save = time.monotonic()
+
+
+def discard_states(folder: Path) -> None:
+    world.barrier()
+    for path in folder.glob("*.safetensors") if world.leads() else ():
+        path.unlink()
+    world.barrier()
 
 
 def drop_unless_kept(folder: Path) -> None:
@@ -104,8 +119,10 @@ def task_checkpoint(folder: Path, task: int) -> Path:
 
 
 def _load(path: Path) -> dict[str, Any] | None:
-    if not path.exists():
+    if not world.agreed(path.exists()):
         return None
+    if not path.exists():
+        raise RunError(f"This process cannot see {path}. Give --out a folder that all nodes share.")
     try:
         return load_tree(path)
     except (SafetensorError, KeyError, ValueError) as error:

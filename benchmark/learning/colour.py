@@ -40,7 +40,7 @@ def turn_hue(images: Tensor, turns: Tensor) -> Tensor:
         torch.where(value == green, blue - red + 2 * chroma, red - green + 4 * chroma),
     )
     hue = scaled_hue / chroma.clamp(min=1e-8) + 6 * each(turns)
-    places = (hue + images.new_tensor([5, 3, 1]).view(1, 3, 1, 1)) % 6
+    places = (hue + torch.arange(5, 0, -2, device=images.device).view(1, 3, 1, 1)) % 6
     return value - chroma * torch.minimum(places, 4 - places).clamp_(0, 1)
 
 

@@ -9,9 +9,12 @@ from torch import Tensor
 
 from clbench.data.images import ImageSet, Indices
 from clbench.errors import RunError
+from clbench.learning.batch import LabelledBatch
+from clbench.learning.feeding import to_device
 from clbench.learning.frozen import Frozen
+from clbench.learning.lesson import Lesson
 from clbench.learning.randomness import Position, random_at
-from clbench.learning.task import LabelledBatch, Lesson
+from clbench.learning.shares import Share
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -22,6 +25,8 @@ class FeatureBatch(LabelledBatch):
 class EmbeddedTask:
     """`fit` takes it in place of a task, and gives the loss one random view of each image, as features."""
 
+    _overlaps = False
+
     def __init__(self, lesson: Lesson, images: ImageSet, labels: Indices, views: int) -> None:
         lesson.require_open()
         if not isinstance(lesson.method.embed, Frozen):
@@ -30,7 +35,8 @@ class EmbeddedTask:
         self._views: list[int | None] = [*range(views)] or [None]
         self.index, self.classes, self.device = lesson.index, lesson.classes, lesson.transform.device
         cache = lesson.feature_cache
-        self._features = torch.stack([cache.features(self._frozen, images, view) for view in self._views])
+        with lesson.meter.phase("passes"):
+            self._features = torch.stack([cache.features(self._frozen, images, view) for view in self._views])
         if lesson.history is not None:
             kept = len(labels) + sum(len(earlier) for _, earlier in lesson.history)
             lesson.history_bytes = kept * self._features[:, 0].nbytes
@@ -48,6 +54,7 @@ class EmbeddedTask:
             positions = random.choice(len(its_labels), min(per_task, len(its_labels)), replace=False)
             features.append(_pick(of_task, positions, random))
             labels.append(its_labels[positions])
+        self._lesson.meter.counts.train_images += sum(map(len, labels))
         return self._as_batch(torch.cat(features), np.concatenate(labels), (*batch._position, "recall"))
 
     @cached_property
@@ -61,18 +68,21 @@ class EmbeddedTask:
             for images, labels in self._lesson.history
         ]
 
-    def _batch(self, positions: Indices, position: Position, *, augment: bool) -> FeatureBatch:
+    def _batch(
+        self, positions: Indices, position: Position, *, augment: bool, share: Share | None = None
+    ) -> FeatureBatch:
         self._lesson.require_open()
         features = _pick(self._features, positions, random_at(*position, "views"))
         return self._as_batch(features, self._labels[positions], position)
 
     def _as_batch(self, features: Tensor, labels: Indices, position: Position) -> FeatureBatch:
-        self._lesson.meter.counts.train_images += len(labels)
-        on_device = torch.tensor(labels, device=self.device)
-        return FeatureBatch(features=features, labels=on_device, classes=self.classes, _position=position)
+        on_device, share = to_device(labels, self.device), Share.of_all(len(labels))
+        return FeatureBatch(
+            features=features, labels=on_device, classes=self.classes, _position=position, _share=share
+        )
 
 
 def _pick(features: Tensor, positions: Indices, random: np.random.Generator) -> Tensor:
     views, images, _ = features.shape
     rows = random.integers(views, size=len(positions)) * images + positions
-    return features.flatten(0, 1).index_select(0, torch.from_numpy(rows).to(features.device))
+    return features.flatten(0, 1).index_select(0, to_device(rows, features.device))

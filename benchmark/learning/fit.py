@@ -1,30 +1,39 @@
 """The shared training loop. It owns the schedule, progress and snapshots, so every method gets them."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import math
+import signal
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import replace
+from statistics import fmean
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from clbench import interrupts
 from clbench.errors import DivergedError, RunError
+from clbench.interrupts import Terminated
+from clbench.learning import world
+from clbench.learning.batch import LabelledBatch
 from clbench.learning.batches import Budget, Epochs
 from clbench.learning.embedded import EmbeddedTask
+from clbench.learning.feeding import made_ahead
 from clbench.learning.meter import FlopRate
-from clbench.learning.optimizers import make_optimizer, rate_factor
+from clbench.learning.optimizers import rate_factor
 from clbench.learning.randomness import seed_globals
+from clbench.learning.shares import Share, shares_of
 from clbench.learning.state import capture, restore
+from clbench.learning.stepping import Loss, Stepper
 from clbench.learning.task import Task
 from clbench.progress import progress_bar
 from clbench.protocol.settings import Training
 
 # Reading a loss makes the host wait for a GPU, so there it is read only now and then.
-GPU_STEPS_BETWEEN_LOSS_CHECKS = 20
+GPU_STEPS_BETWEEN_CHECKS = 20
+STEPS_BETWEEN_LOG_LINES = 20
 MIN_STEPS_BETWEEN_MEASURES = 50
-
-Loss = Callable[[Any], Tensor]
 
 
 def fit(
@@ -54,8 +63,15 @@ def fit(
         course = (
             Epochs(*shape, recipe.epochs, position) if budget is None else Budget(*shape, budget, position)
         )
-        with lesson.meter.watching(False):
-            _Loop(task, call, groups, recipe, course, [loss] if callable(loss) else loss).run()
+        trained = [parameter for group in groups for parameter in group["params"]]
+        with (
+            lesson.meter.watching(False),
+            lesson.meter.phase("training"),
+            _training_only(lesson.method, trained),
+        ):
+            _Loop(
+                task, call, Stepper(lesson, groups, recipe), course, [loss] if callable(loss) else loss
+            ).run()
     seed_globals(lesson.seed, task.index, call, "after fit")
 
 
@@ -77,80 +93,97 @@ class _Loop:
         self,
         task: Task | EmbeddedTask,
         call: int,
-        groups: list[dict[str, Any]],
-        recipe: Training,
+        stepper: Stepper,
         course: Epochs | Budget,
         losses: Sequence[Loss],
     ) -> None:
-        self.task, self.lesson, self.call, self.recipe = task, task._lesson, call, recipe
-        self.parameters = [parameter for group in groups for parameter in group["params"]]
+        self.task, self.lesson, self.call, self.stepper = task, task._lesson, call, stepper
         owned = set(self.lesson.method.parameters())
-        self.loose = [parameter for parameter in self.parameters if parameter not in owned]
-        self.optimizer = make_optimizer(groups, recipe)
-        self.rates = [group["lr"] for group in self.optimizer.param_groups]
+        self.loose = [parameter for parameter in stepper.parameters if parameter not in owned]
         self.course, self.total, self.losses = course, course.steps, losses
         self.flop_rates = [FlopRate() for _ in losses]
-        self.steps_between_measures = max(MIN_STEPS_BETWEEN_MEASURES, len(task) // recipe.batch_size)
+        self.steps_between_measures = max(MIN_STEPS_BETWEEN_MEASURES, len(task) // course.batch_size)
         self.step = 0
         self.unchecked_losses: list[Tensor] = []
+        self.unlogged_losses: list[float] = []
 
     def run(self) -> None:
-        checkpoints = self.lesson.checkpoints
-        check_every = 1 if self.task.device.type == "cpu" else GPU_STEPS_BETWEEN_LOSS_CHECKS
-        with _training_only(self.lesson.method, self.parameters):
-            self._resume()
-            with progress_bar(f"Task {self.task.index + 1}, training", self.total, self.step) as advance:
-                for positions in self.course.batches(self.step):
-                    self._take_step(positions)
-                    checkpoints.count_step()
-                    saving = self.step == self.total or checkpoints.snapshot_due(self.step)
-                    if saving or self.step % check_every == 0:
-                        self._require_finite_losses()
-                    if saving:
+        checkpoints, device = self.lesson.checkpoints, self.task.device
+        check_every = 1 if device.type == "cpu" else GPU_STEPS_BETWEEN_CHECKS
+        self._resume()
+        steps = enumerate(self.course.batches(self.step), self.step)
+        with (
+            closing(made_ahead(self._parts, steps, device, wanted=self.task._overlaps)) as batches,
+            progress_bar(f"Task {self.task.index + 1}, training", self.total, self.step) as advance,
+            interrupts.deferred(),
+        ):
+            while self.step < self.total:
+                with self.lesson.meter.phase("data"):
+                    parts = next(batches)
+                self._take_step(parts)
+                checkpoints.count_step()
+                saving = self.step == self.total or checkpoints.snapshot_due(self.step)
+                # Processes must check at the same steps, and their clocks and signals differ.
+                checking = self.step == self.total or self.step % check_every == 0
+                if checking or (world.size() == 1 and (saving or interrupts.received())):
+                    stop = self._check()
+                    if saving or stop:
                         self._save()
-                    advance(1)
+                    if stop:
+                        raise Terminated(stop)
+                advance(1)
 
-    def _take_step(self, positions: np.ndarray) -> None:
-        position = (self.lesson.seed, self.task.index, self.call, self.step)
-        batch = replace(self.task._batch(positions, position, augment=True), step=self.step, steps=self.total)
-        seed_globals(*position)
-        factor = rate_factor(self.recipe, self.step, self.total, self.course.steps_per_epoch)
-        for group, rate in zip(self.optimizer.param_groups, self.rates, strict=True):
-            group["lr"] = rate * factor
+    def _parts(self, step_and_positions: tuple[int, np.ndarray]) -> list[LabelledBatch]:
+        step, positions = step_and_positions
+        position = (self.lesson.seed, self.task.index, self.call, step)
+        # Features are too small to be worth dividing.
+        shares = [Share.of_all(len(positions))]
+        if isinstance(self.task, Task):
+            shares = shares_of(len(positions), self.lesson.micro_batch, world.rank(), world.size())
+        parts = (self.task._batch(positions, position, augment=True, share=share) for share in shares)
+        return [replace(part, step=step, steps=self.total) for part in parts]
+
+    def _take_step(self, parts: list[LabelledBatch]) -> None:
+        seed_globals(*parts[0]._position)
+        factor = rate_factor(self.stepper.recipe, self.step, self.total, self.course.steps_per_epoch)
+        self.stepper.scale_rates(factor)
         # The second step too: a replay memory is still empty in the very first.
         measure = self.step == 1 or self.step % self.steps_between_measures == 0
         for loss, flop_rate in zip(self.losses, self.flop_rates, strict=True):
-            with self.lesson.meter.charged(len(batch), flop_rate, measure=measure):
-                value = loss(batch)
-                if not isinstance(value, Tensor) or value.numel() != 1:
-                    raise RunError("The loss given to fit must return a tensor that holds one number.")
-                value.backward()
-            if self.recipe.clip_norm:
-                nn.utils.clip_grad_norm_(self.parameters, self.recipe.clip_norm)
-            self.optimizer.step()
-            self.optimizer.zero_grad()
-            self.unchecked_losses.append(value.detach().reshape(()))
+            self.unchecked_losses.append(self.stepper.step(loss, parts, flop_rate, measure=measure))
         self.step += 1
         self.lesson.meter.counts.steps += 1
+        self.lesson.meter.counts.train_images += parts[0].whole
 
-    def _require_finite_losses(self) -> None:
-        losses, self.unchecked_losses = torch.stack(self.unchecked_losses), []
-        if not losses.isfinite().all():
+    def _check(self) -> int:
+        """Read the losses, which makes the host wait. Returns the signal that any process got, or 0."""
+        mean, self.unchecked_losses = torch.stack(self.unchecked_losses).float().mean(), []
+        signalled = torch.full_like(mean, interrupts.received())
+        total, signals = world.summed(torch.stack([mean, signalled])).tolist()
+        if not math.isfinite(total):
             raise DivergedError(
                 f"The loss is not finite at step {self.step} of task {self.task.index + 1}. "
                 "Lower the learning rate or a loss weight, or try --set clip_norm=1."
             )
+        self.unlogged_losses.append(total / world.size())
+        if self.step % STEPS_BETWEEN_LOG_LINES == 0 or self.step == self.total:
+            loss, self.unlogged_losses = fmean(self.unlogged_losses), []
+            self.lesson.journal.figures(
+                "training", self.task.index, self.lesson.meter.counts.steps, loss=loss
+            )
+        return (interrupts.received() or signal.SIGTERM) if signals else 0
 
     def _save(self) -> None:
-        content = {
-            "step": self.step,
-            "method": capture(self.lesson.method),
-            "loose": self.loose,
-            "optimizer": self.optimizer.state_dict() if self.step < self.total else None,
-            "meter": self.lesson.meter.state(),
-            "flops_per_image": [rate.per_image for rate in self.flop_rates],
-        }
-        self.lesson.checkpoints.save_fit(self.task.index, self.call, content)
+        with self.lesson.meter.phase("saving"):
+            content = {
+                "step": self.step,
+                "method": capture(self.lesson.method),
+                "loose": self.loose,
+                "stepper": self.stepper.state() if self.step < self.total else None,
+                "meter": self.lesson.meter.state(),
+                "flops_per_image": [rate.per_image for rate in self.flop_rates],
+            }
+            self.lesson.checkpoints.save_fit(self.task.index, self.call, content)
 
     def _resume(self) -> None:
         saved = self.lesson.checkpoints.load_fit(self.task.index, self.call)
@@ -160,8 +193,8 @@ class _Loop:
         with torch.no_grad():
             for parameter, value in zip(self.loose, saved["loose"], strict=True):
                 parameter.copy_(value)
-        if saved["optimizer"] is not None:
-            self.optimizer.load_state_dict(saved["optimizer"])
+        if saved["stepper"] is not None:
+            self.stepper.restore(saved["stepper"])
         self.lesson.meter.restore(saved["meter"])
         self.step, self.flop_rates = saved["step"], list(map(FlopRate, saved["flops_per_image"]))
 

@@ -1,19 +1,24 @@
 """Frozen backbones, whose features are computed once and kept on disk."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
-import numpy as np
 import timm
 import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
+from clbench.backbones.arithmetic import Arithmetic
+from clbench.backbones.model import Backbone
 from clbench.data.images import ImageSet
+from clbench.errors import RunError
 from clbench.files import fingerprint
+from clbench.learning.feeding import made_ahead, overlaps
 from clbench.learning.meter import FlopRate, Meter
+from clbench.learning.method import Method
+from clbench.learning.passes import eval_mode, inference_batch_size
 from clbench.learning.randomness import random_at
 from clbench.learning.state import digest, load_tree, save_tree
 from clbench.learning.transforms import Transform
@@ -23,23 +28,6 @@ _TEST_TRANSFORM = {"image_size", "mean", "std", "test_crop", "keep_aspect"}
 _KNOWN_CODE = ("torch.", "timm.", "clbench.backbones.")
 
 log = logging.getLogger(__name__)
-
-
-@contextmanager
-def eval_mode(module: nn.Module) -> Iterator[None]:
-    modes = [(part, part.training) for part in module.modules()]
-    module.eval()
-    try:
-        yield
-    finally:
-        for part, training in modes:
-            part.training = training
-
-
-def inference_batch_size(transform: Transform) -> int:
-    """Small images need large batches, or reading the weights costs more than using them."""
-    usual = 64 if transform.device.type == "cpu" else 256
-    return usual * max(1, min(8, (64 // transform.pipeline.size) ** 2))
 
 
 class Frozen:
@@ -53,32 +41,38 @@ class Frozen:
             return self.backbone(images)
 
 
+def frozen_embed(method: Method) -> Frozen | None:
+    """The method's `embed`, if it can be cached: because it says so, or is a backbone with a rate of 0."""
+    embed = method.embed
+    if isinstance(embed, Frozen):
+        return embed
+    if getattr(embed, "__func__", None) is Method.embed and getattr(method.config, "backbone_lr", None) == 0:
+        return Frozen(getattr(embed, "__self__", method).backbone)
+    return None
+
+
+@dataclass
 class FeatureCache:
     """One file per class, so that every class order and task split finds the same bits."""
 
-    def __init__(
-        self,
-        folder: Path,
-        transform: Transform,
-        meter: Meter,
-        method_key: str,
-        known_weights: str | None = None,
-    ) -> None:
-        """`known_weights` is the digest of a backbone that never changes, which saves hashing it again."""
-        self._known_weights = known_weights
-        self._folder = folder
-        self._transform = transform
-        self._meter = meter
-        self._method_key = method_key
+    folder: Path
+    transform: Transform
+    meter: Meter
+    method_key: str
+    fixed_weights: str | None = None
+    """The digest of a backbone that never changes, which saves hashing and measuring it again."""
+    micro_batch: int | None = None
+    _rate: FlopRate = field(default_factory=FlopRate)
 
     def features(self, frozen: Frozen, images: ImageSet, view: int | None = None) -> Tensor:
         """A hit costs as much as a miss, so the order of runs is moot."""
-        rate = FlopRate()
-        sample = self._transform.plain(images.read([0]))
-        with self._meter.charged(1, rate):
-            frozen(sample)
-        self._meter.counts.inference_images += len(images)
-        with self._meter.charged(len(images) - 1, rate):
+        if self._rate.per_image is None or not self.fixed_weights:
+            with self.meter.watching(False):
+                sample = self.transform.plain(images.read([0]))
+            with self.meter.charged(1, self._rate, measure=True, times=0):
+                frozen(sample)
+        self.meter.counts.inference_images += len(images)
+        with self.meter.charged(len(images), self._rate):
             return self.uncharged(frozen, images, view)
 
     def uncharged(self, frozen: Frozen, images: ImageSet, view: int | None) -> Tensor:
@@ -86,15 +80,30 @@ class FeatureCache:
 
         Crops depend on no seed, so that all runs share them.
         """
-        with self._meter.watching(False), progress_bar("Features", len(images)) as advance:
-            folder = self._folder / self._key(frozen.backbone, view)
-            parts = []
-            for label in np.unique(images.labels).tolist():
-                members = images.of_classes([label])
+        with (
+            self.meter.watching(False),
+            _arithmetic(frozen.backbone).weights_cast_once(),
+            progress_bar("Features", len(images)) as advance,
+        ):
+            folder = self.folder / self._key(frozen.backbone, view)
+            parts, checked = [], False
+            for members in images.by_class():
                 path = folder / f"{members.fingerprint}.safetensors"
-                parts.append(self._of_class(frozen, members, view, path))
+                if (features := _stored(path)) is None:
+                    if not checked:
+                        # Or its features would be filed under other weights.
+                        self.require_unchanged(frozen.backbone)
+                    features, checked = self._embed(frozen, members, view, path), True
+                parts.append(features)
                 advance(len(members))
-            return torch.cat(parts).to(self._transform.device)
+            return torch.cat(parts).to(self.transform.device)
+
+    def require_unchanged(self, backbone: nn.Module) -> None:
+        if self.fixed_weights and self.fixed_weights != digest(backbone.state_dict()):
+            raise RunError(
+                "The method declares `trains_backbone = False`, but its backbone has changed, or its embed is "
+                "not Frozen(self.backbone)."
+            )
 
     def _key(self, backbone: nn.Module, view: int | None) -> str:
         # Weights do not tell what a method's own layers or hooks compute, so those key on the method too.
@@ -107,30 +116,43 @@ class FeatureCache:
         )
         return fingerprint(
             [
-                self._known_weights or digest(backbone.state_dict()),
+                self.fixed_weights or digest(backbone.state_dict()),
                 [(repr(part), _plain_attributes(part)) for part in backbone.modules()],
-                self._method_key if own_code else None,
-                self._transform.pipeline.model_dump(include=_TEST_TRANSFORM if view is None else None),
+                self.method_key if own_code else None,
+                self.transform.pipeline.model_dump(include=_TEST_TRANSFORM if view is None else None),
                 view,
-                self._transform.pipeline.stored_side,
-                [self._transform.device.type, "float32", torch.__version__, timm.__version__],
+                self.transform.pipeline.stored_side,
+                [self.transform.device.type, _arithmetic(backbone).name, torch.__version__, timm.__version__],
             ]
         )[:32]
 
-    def _of_class(self, frozen: Frozen, images: ImageSet, view: int | None, path: Path) -> Tensor:
-        with suppress(OSError, SafetensorError, KeyError, ValueError):
-            return load_tree(path)
-        transform, random = self._transform, random_at("view", view or 0, images.fingerprint)
-        inputs = (
-            transform.plain(batch) if view is None else transform.augmented(batch, random)
-            for batch in images.batches(inference_batch_size(transform))
-        )
-        features = torch.cat([frozen(batch).cpu() for batch in inputs])
+    def _embed(self, frozen: Frozen, images: ImageSet, view: int | None, path: Path) -> Tensor:
+        transform, random = self.transform, random_at("view", view or 0, images.fingerprint)
+        size = inference_batch_size(transform, self.micro_batch)
+
+        def make(start: int) -> Tensor:
+            pixels = images.read(range(start, min(start + size, len(images))))
+            return transform.plain(pixels) if view is None else transform.augmented(pixels, random)
+
+        starts = range(0, len(images), size)
+        batches = made_ahead(make, starts, transform.device, wanted=overlaps(images, transform.device))
+        features = torch.cat([frozen(batch) for batch in batches]).cpu()
         try:
             save_tree(path, features)
         except (OSError, SafetensorError) as error:
             log.debug("Features were not cached: %s", error)
         return features
+
+
+def _stored(path: Path) -> Tensor | None:
+    with suppress(OSError, SafetensorError, KeyError, ValueError):
+        return load_tree(path)
+    return None
+
+
+def _arithmetic(module: nn.Module) -> Arithmetic:
+    """`Frozen` can also be given a module that holds the backbone."""
+    return next((part.arithmetic for part in module.modules() if isinstance(part, Backbone)), Arithmetic())
 
 
 def _plain_attributes(module: nn.Module) -> dict[str, object]:

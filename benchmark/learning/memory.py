@@ -1,6 +1,6 @@
 """Replay memory: the one place where old images may survive, and where they are counted."""
 
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -8,11 +8,23 @@ import torch
 from torch import Tensor, nn
 
 from clbench.errors import RunError
-from clbench.learning.task import Batch, Picture, Selection, Task, as_positions, make_batch
+from clbench.learning import world
+from clbench.learning.batch import Batch, Contents, Picture, make_batch
+from clbench.learning.task import Selection, Task, as_positions
 
 
 class MemoryLimitError(RunError):
     """A method keeps more images than it may."""
+
+
+@dataclass
+class Offers:
+    """What the parts of one batch have offered to a memory."""
+
+    made: dict[int, int] = field(default_factory=dict)
+    """For each part, the images of all its calls, counted for the whole batch."""
+    taken: dict[int, tuple[int, dict[str, Any]]] = field(default_factory=dict)
+    """By an image's turn: its place in the memory, and its slot."""
 
 
 class Memory(nn.Module):
@@ -52,27 +64,61 @@ class Memory(nn.Module):
 
         Each of `extras` has one row per image, and comes back in a draw's `extras`.
         """
-        batch._lesson.require_open()
-        batch._lesson.filled_memories.add(self)
-        for row, draw in enumerate(batch.random("reservoir").random(len(batch)).tolist()):
-            self._offered += 1
-            place = len(self) if len(self) < self.capacity else int(draw * self._offered)
+        lesson, share = batch._lesson, batch._share
+        lesson.require_open()
+        lesson.filled_memories.add(self)
+        offers = lesson.offers.setdefault(self, Offers())
+        earlier = offers.made.get(share.own.start, 0)
+        offers.made[share.own.start] = earlier + share.whole
+        draws = batch.random("reservoir").random(share.whole)[share.rows].tolist()
+        for row, (number, draw) in enumerate(zip(share.own, draws, strict=True)):
+            turn = earlier + number
+            place = len(self) + turn
+            if place >= self.capacity:
+                place = int(draw * (self._offered + turn + 1))
             if place < self.capacity:
                 stored = {name: values[row].detach().clone() for name, values in extras.items()}
-                picture = Picture(batch._pixels[row], batch.digests[row])
-                self._slots[place : place + 1] = [_slot(picture, int(batch._labels[row]), stored)]
+                offers.taken[turn] = (place, _slot(batch._pictures[row], int(batch._labels[row]), stored))
+        if share.is_whole:
+            self._accept(lesson.offers.pop(self), shared=False)
+
+    def _accept(self, offers: Offers, *, shared: bool) -> None:
+        """With `shared`, other processes have offered other parts of the batch."""
+        taken = offers.taken
+        if shared:
+            for _, slot in taken.values():
+                slot["extras"] = {name: values.cpu() for name, values in slot["extras"].items()}
+            taken = {turn: entry for part in world.gathered(taken) for turn, entry in part.items()}
+        for _, (place, slot) in sorted(taken.items(), key=lambda item: item[0]):
+            self._slots[place : place + 1] = [slot]
+        self._offered += max(offers.made.values())
 
     def sample(self, batch: Batch, size: int, purpose: str = "replay") -> Batch:
-        """Up to `size` different images, augmented afresh. Give independent draws different purposes."""
+        """Up to `size` different images, augmented afresh. Give independent draws different purposes.
+
+        `size` is for the whole batch: a part of the batch gets the like part of the draw.
+        """
         if not self._slots:
             raise RunError("Cannot sample from an empty Memory. Check `if len(memory):` first.")
         chosen = batch.random(purpose).choice(len(self), min(size, len(self)), replace=False)
-        slots = [self._slots[position] for position in chosen.tolist()]
-        pictures, labels = list(map(_picture, slots)), np.array([slot["label"] for slot in slots])
-        drawn = make_batch(batch._lesson, pictures, labels, (*batch._position, purpose), augment=True)
-        device = drawn.images.device
-        extras = {name: [slot["extras"][name].to(device) for slot in slots] for name in slots[0]["extras"]}
-        return replace(drawn, extras=extras, step=batch.step, steps=batch.steps)
+        slots, share, meter = (
+            [self._slots[at] for at in chosen.tolist()],
+            batch._share.of(len(chosen)),
+            batch._lesson.meter,
+        )
+        own, digests = slots[share.rows], [bytes.fromhex(slots[at]["digest"]) for at in share.together]
+        contents = Contents(list(map(_picture, own)), np.array([slot["label"] for slot in own]), digests)
+        with meter.watching(False), meter.phase("data"):
+            drawn = make_batch(batch._lesson, contents, (*batch._position, purpose), share, augment=True)
+        meter.counts.train_images += len(share.together)
+        names = slots[0]["extras"]
+        return replace(
+            drawn,
+            extras={name: [drawn.to_device(slot["extras"][name]) for slot in own] for name in names},
+            extra_sizes={name: sum(slot["extras"][name].numel() for slot in slots) for name in names},
+            step=batch.step,
+            steps=batch.steps,
+        )
 
     def get_extra_state(self) -> dict[str, Any]:
         return {"slots": list(self._slots), "offered": self._offered}

@@ -1,6 +1,7 @@
 """Counts what a run costs: time, steps, images and arithmetic."""
 
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
@@ -64,12 +65,34 @@ class Meter:
     def __init__(self) -> None:
         self.counts = Counts()
         self._started = time.monotonic()
+        self._phases: dict[str, float] = defaultdict(float)
+        self._phase, self._phase_started = "start", self._started
         self._watcher = _FlopWatcher(self)
         self._watching = False
 
     @property
     def seconds(self) -> float:
         return time.monotonic() - self._started
+
+    @property
+    def phases(self) -> dict[str, float]:
+        """The seconds spent in each, without those of the phases within it."""
+        self._enter(self._phase)
+        return dict(self._phases)
+
+    @contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        before = self._phase
+        self._enter(name)
+        try:
+            yield
+        finally:
+            self._enter(before)
+
+    def _enter(self, phase: str) -> None:
+        now = time.monotonic()
+        self._phases[self._phase] += now - self._phase_started
+        self._phase, self._phase_started = phase, now
 
     @contextmanager
     def watching(self, wanted: bool = True) -> Iterator[None]:
@@ -81,14 +104,18 @@ class Meter:
             self._switch(before)
 
     @contextmanager
-    def charged(self, images: int, rate: FlopRate, *, measure: bool = False) -> Iterator[None]:
+    def charged(
+        self, images: int, rate: FlopRate, *, measure: bool = False, times: float = 1
+    ) -> Iterator[None]:
+        """`times` is the work of all processes, as a multiple of this one's."""
         if measure or rate.per_image is None:
             before = self.counts.flops
             with self.watching():
                 yield
             rate.per_image = (self.counts.flops - before) / images
+            self.counts.flops = before + rate.per_image * images * times
         else:
-            self.counts.flops += rate.per_image * images
+            self.counts.flops += rate.per_image * images * times
             with self.watching(False):
                 yield
 
@@ -103,11 +130,12 @@ class Meter:
             self.counts.flops = learning
 
     def state(self) -> dict[str, Any]:
-        return {"counts": asdict(self.counts), "seconds": self.seconds}
+        return {"counts": asdict(self.counts), "seconds": self.seconds, "phases": self.phases}
 
     def restore(self, state: dict[str, Any]) -> None:
         self.counts = Counts(**state["counts"])
         self._started = time.monotonic() - state["seconds"]
+        self._phases, self._phase_started = defaultdict(float, state["phases"]), time.monotonic()
 
     def add(self, state: dict[str, Any]) -> None:
         """Take on another meter's work. Sizes are peaks, so they do not add up."""
@@ -115,6 +143,8 @@ class Meter:
             own = getattr(self.counts, name)
             setattr(self.counts, name, max(own, value) if name in _PEAKS else own + value)
         self._started -= state["seconds"]
+        for name, seconds in state["phases"].items():
+            self._phases[name] += seconds
 
     def _switch(self, watching: bool) -> None:
         if watching and not self._watching:

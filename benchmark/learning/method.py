@@ -45,9 +45,17 @@ class Method(nn.Module):
     """`random` gets the benchmark's scratch recipe. In pretraining it is `random` or `previous`: stage A."""
     trains_backbone: ClassVar[bool] = True
     """False promises that the backbone never changes, which keeps it out of checkpoints."""
+    data_parallel: ClassVar[bool] = False
+    """True promises that the loss is right on a part of a batch, so that `torchrun` can share a run."""
 
     head: Any
     """A module from features to the logits of the seen classes, in order of arrival."""
+
+    def __init_subclass__(cls) -> None:
+        """A class that learns in a way of its own must make that promise itself."""
+        own = vars(cls)
+        if "data_parallel" not in own and any(name.endswith(("loss", "learn")) for name in own):
+            cls.data_parallel = False
 
     def __init__(self, backbone: Backbone, config: Any) -> None:
         super().__init__()

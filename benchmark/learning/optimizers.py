@@ -51,13 +51,24 @@ def make_optimizer(groups: Sequence[dict[str, Any]], recipe: Training) -> torch.
         ]
         groups = matrices + vectors
     groups = [dict(group) for group in groups if group["params"]]
-    fused = all(p.device.type in ("cpu", "cuda") and p.is_contiguous() for g in groups for p in g["params"])
+    fused = all(_can_fuse(parameter) for group in groups for parameter in group["params"])
     if recipe.optimizer == "lars":
         return LARS(groups, recipe.momentum, recipe.weight_decay)
     if recipe.optimizer == "sgd":
-        return torch.optim.SGD(groups, momentum=recipe.momentum, weight_decay=recipe.weight_decay)
+        optimizer = torch.optim.SGD(
+            groups, momentum=recipe.momentum, weight_decay=recipe.weight_decay, fused=fused
+        )
+        # The fused step fails if only some parameters have had a gradient. Zeros give the same first step.
+        for parameter in (p for group in groups for p in group["params"] if recipe.momentum):
+            optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+        return optimizer
     kind = torch.optim.AdamW if recipe.optimizer == "adamw" else torch.optim.Adam
     return kind(groups, weight_decay=recipe.weight_decay, fused=fused)
+
+
+def _can_fuse(parameter: Tensor) -> bool:
+    dense = parameter.is_contiguous() or parameter.is_contiguous(memory_format=torch.channels_last)
+    return dense and parameter.device.type in ("cpu", "cuda")
 
 
 def rate_factor(recipe: Training, step: int, total: int, steps_per_epoch: int) -> float:

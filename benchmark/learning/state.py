@@ -2,13 +2,15 @@
 
 import hashlib
 import json
+import os
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
@@ -109,13 +111,25 @@ def digest(tree: Any) -> str:
 def save_tree(path: Path, tree: Any) -> None:
     tensors: dict[int, tuple[str, Tensor]] = {}
     metadata = {"format_version": str(FORMAT_VERSION), "tree": json.dumps(_skeleton(tree, tensors))}
-    # Copies, because safetensors refuses tensors that share memory.
-    copies = {
-        key: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format).contiguous()
-        for key, tensor in tensors.values()
-    }
+    save_tensors(path, dict(tensors.values()), metadata)
+
+
+def save_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> None:
+    storable, storages = {}, set()
+    for key, tensor in tensors.items():
+        tensor = tensor.detach().cpu().contiguous()
+        storage = tensor.untyped_storage()
+        # safetensors refuses tensors that share memory.
+        shared = storage.data_ptr() in storages or storage.nbytes() != tensor.nbytes
+        storages.add(storage.data_ptr())
+        storable[key] = tensor.clone() if shared else tensor
     with atomic_path(path) as temporary:
-        save_file(copies, temporary, metadata)
+        try:
+            save_file(storable, temporary, metadata)
+        except SafetensorError as error:
+            if code := re.search(r"os error (\d+)", str(error)):
+                raise OSError(int(code[1]), os.strerror(int(code[1])), str(path)) from None
+            raise
 
 
 def load_tree(path: Path) -> Any:

@@ -1,127 +1,29 @@
 """What a method gets to learn from: training data only, and only while `learn` runs."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
-from weakref import WeakSet
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from clbench.data.images import ImageSet, Indices, Pixels
+from clbench.data.images import ImageSet, Indices
 from clbench.errors import RunError
-from clbench.learning.checkpoints import Checkpoints
-from clbench.learning.frozen import FeatureCache, Frozen, eval_mode, inference_batch_size
-from clbench.learning.meter import FlopRate, Meter
-from clbench.learning.method import Method
-from clbench.learning.randomness import Position, random_at, seed_at
-from clbench.learning.transforms import Transform
-from clbench.learning.views import DRAWS_PER_VIEW, View, draw_view
-from clbench.progress import progress_bar
+from clbench.learning import world
+from clbench.learning.batch import Batch, Contents, Picture, make_batch
+from clbench.learning.feeding import overlaps, resident, to_device
+from clbench.learning.frozen import frozen_embed
+from clbench.learning.lesson import Lesson
+from clbench.learning.passes import Pass, inference_batch_size
+from clbench.learning.randomness import Position, seed_at
+from clbench.learning.shares import Share
 
 if TYPE_CHECKING:
     from clbench.learning.embedded import EmbeddedTask
     from clbench.learning.memory import Memory
 
 Selection = Sequence[int] | np.ndarray | Tensor
-
-
-@dataclass
-class Lesson:
-    """The harness's side of one call of `learn`, shared by a task and the tasks derived from it."""
-
-    method: Method
-    seed: int
-    index: int
-    classes: range
-    transform: Transform
-    meter: Meter
-    checkpoints: Checkpoints
-    feature_cache: FeatureCache
-    filled_memories: WeakSet["Memory"] = field(default_factory=WeakSet)
-    history: Sequence[tuple[ImageSet, Indices]] | None = None
-    """The images and labels of each earlier task, for a method that has declared Need.HISTORY."""
-    history_bytes: int = 0
-    budget: int | None = None
-    """In pretraining, the images that calls of `fit` may still train on."""
-    fit_calls: int = 0
-    closed: bool = False
-
-    def require_open(self) -> None:
-        if self.closed:
-            raise RunError(
-                f"Task {self.index} was used after its learn() returned. Keep statistics in buffers, "
-                "and old images in a clbench.Memory."
-            )
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class LabelledBatch:
-    labels: Tensor
-    """Places in the order of arrival, so they index the logits."""
-    classes: range
-    """The classes of the current task."""
-    step: int = 0
-    steps: int = 1
-    """In `fit`, the steps taken so far and in all."""
-    _position: Position = field(repr=False)
-
-    def __len__(self) -> int:
-        return len(self.labels)
-
-    def random(self, purpose: str) -> np.random.Generator:
-        """A generator that depends only on this batch's position in the run and on `purpose`."""
-        return random_at(*self._position, purpose)
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Batch(LabelledBatch):
-    images: Tensor
-    """Normalised, on the device."""
-    digests: list[bytes]
-    """The SHA-256 that identifies each image."""
-    extras: dict[str, list[Tensor]] = field(default_factory=dict)
-    """In a draw from `Memory`, what was stored with each image."""
-    _lesson: Lesson = field(repr=False)
-    _pixels: list[Pixels] = field(repr=False)
-    _labels: Indices = field(repr=False)
-
-    def view(self, view: View, purpose: str) -> Tensor:
-        """The same images under another augmentation. Give independent views different purposes."""
-        self._lesson.require_open()
-        draws = self.random(f"view {purpose}").random((len(self), DRAWS_PER_VIEW))
-        with self._lesson.meter.watching(False):
-            return draw_view(view, self._pixels, self.digests, draws, self._lesson.transform)
-
-
-class Picture(NamedTuple):
-    pixels: Pixels
-    digest: bytes
-
-
-def make_batch(
-    lesson: Lesson, pictures: Sequence[Picture], labels: Indices, position: Position, *, augment: bool
-) -> Batch:
-    lesson.require_open()
-    transform, pixels = lesson.transform, [picture.pixels for picture in pictures]
-    with lesson.meter.watching(False):
-        if augment:
-            images = transform.augmented(pixels, random_at(*position, "augmentation"))
-            lesson.meter.counts.train_images += len(pixels)
-        else:
-            images = transform.plain(pixels)
-            lesson.meter.counts.inference_images += len(pixels)
-    return Batch(
-        images=images,
-        labels=torch.tensor(labels, device=transform.device),
-        classes=lesson.classes,
-        digests=[picture.digest for picture in pictures],
-        _lesson=lesson,
-        _position=position,
-        _pixels=pixels,
-        _labels=labels,
-    )
 
 
 class Task:
@@ -160,8 +62,9 @@ class Task:
     def features(self) -> tuple[Tensor, Tensor]:
         """The method's `embed` of every image under the test transform, and the labels, on the device."""
         embed, labels = self._lesson.method.embed, self.labels.to(self.device)
-        if isinstance(embed, Frozen) and not self._remembered:
-            return self._lesson.feature_cache.features(embed, self._images), labels
+        if (frozen := frozen_embed(self._lesson.method)) and not self._remembered:
+            with self._lesson.meter.phase("passes"):
+                return self._lesson.feature_cache.features(frozen, self._images), labels
         return self.map(lambda batch: embed(batch.images)), labels
 
     def embedded(self, views: int = 0) -> "EmbeddedTask":
@@ -174,15 +77,27 @@ class Task:
 
     def map(self, function: Callable[[Batch], Tensor], *, batch_size: int | None = None) -> Tensor:
         """Join `function`'s outputs over all images: test transform, eval mode, no gradients."""
-        with torch.no_grad():
-            return torch.cat(list(self._apply(function, batch_size)))
+        with torch.no_grad(), self._lesson.meter.phase("passes"):
+            own = list(self._apply(function, batch_size))
+            joined = torch.cat(world.interleaved(own))
+            return joined.to(own[0].device if own else self.device)
 
     def sum(self, function: Callable[[Batch], Tensor], *, batch_size: int | None = None) -> Tensor:
-        """Add up `function`'s outputs over all images: test transform, eval mode, gradients allowed."""
-        outputs = self._apply(function, batch_size)
-        total = next(outputs).detach().clone()
-        for output in outputs:
-            total += output.detach()
+        """Add up `function`'s outputs over all images: test transform, eval mode, gradients allowed.
+
+        It makes statistics such as a Fisher, so the backbone runs in float32.
+        """
+        total: Tensor | None = None
+        with self._lesson.method.backbone.arithmetic.in_float32(), self._lesson.meter.phase("passes"):
+            for output in self._apply(function, batch_size):
+                total = output.detach().clone() if total is None else total.add_(output.detach())
+        if world.size() > 1:
+            # Only the first process is sure to have had a batch.
+            shape, dtype = world.agreed(None if total is None else (total.shape, total.dtype)) or ((), None)
+            total = world.summed(
+                torch.zeros(shape, dtype=dtype, device=self.device) if total is None else total
+            )
+        assert total is not None
         return total
 
     def select(self, which: Selection) -> "Task":
@@ -206,24 +121,48 @@ class Task:
         own = map(Picture, self._images.read(stored), map(bytes, self._images.digests[stored]))
         return [next(own) if at < count else self._remembered[at - count] for at in positions.tolist()]
 
-    def _batch(self, positions: Indices, position: Position, *, augment: bool) -> Batch:
-        return make_batch(
-            self._lesson, self._read(positions), self._labels[positions], position, augment=augment
+    def _batch(
+        self, positions: Indices, position: Position, *, augment: bool, share: Share | None = None
+    ) -> Batch:
+        share = share or Share.of_all(len(positions))
+        own, together = positions[share.rows], positions[share.together.start : share.together.stop]
+        on_device = self._resident if augment else None
+        contents = Contents(
+            self._read(own),
+            self._labels[own],
+            self._digests(together),
+            None if on_device is None else on_device.index_select(0, to_device(own, self.device)),
         )
+        return make_batch(self._lesson, contents, position, share, augment=augment)
+
+    def _digests(self, positions: Indices) -> list[bytes]:
+        count, own = len(self._images), self._images.digests
+        return [
+            bytes(own[at]) if at < count else self._remembered[at - count].digest for at in positions.tolist()
+        ]
+
+    @cached_property
+    def _resident(self) -> Tensor | None:
+        return None if self.device.type == "cpu" or self._remembered else resident(self._images, self.device)
+
+    @property
+    def _overlaps(self) -> bool:
+        return overlaps(self._images, self.device)
 
     def _apply(self, function: Callable[[Batch], Tensor], batch_size: int | None) -> Iterator[Tensor]:
         if not len(self):
             raise RunError("A pass over a task needs at least one image, but this selection is empty.")
-        lesson, rate = self._lesson, FlopRate()
-        size = batch_size or inference_batch_size(lesson.transform)
-        with eval_mode(lesson.method), progress_bar(f"Task {self.index + 1}, one pass", len(self)) as advance:
-            for start in range(0, len(self), size):
-                positions = np.arange(start, min(start + size, len(self)))
-                batch = self._batch(positions, (lesson.seed, self.index, "pass", start), augment=False)
-                with lesson.meter.charged(len(batch), rate):
-                    output = function(batch)
-                yield output
-                advance(len(batch))
+        lesson, size = (
+            self._lesson,
+            batch_size or inference_batch_size(self._lesson.transform, self._lesson.micro_batch),
+        )
+
+        def make(positions: Indices) -> Batch:
+            return self._batch(positions, (lesson.seed, self.index, "pass", int(positions[0])), augment=False)
+
+        one_pass = Pass(lesson.method, lesson.meter, self.device, f"Task {self.index + 1}, one pass")
+        lesson.meter.counts.inference_images += len(self)
+        return one_pass.over(np.arange(len(self)), size, make, function, overlap=self._overlaps)
 
 
 def as_positions(which: Selection) -> Indices:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from clbench.data.images import Pixels
+from clbench.learning.feeding import to_device
 from clbench.protocol.benchmark import Pipeline
 
 MAX_PADDED_PIXELS = 2**25
@@ -37,29 +38,34 @@ class Transform:
         self.device = device
         self._mean = torch.tensor(pipeline.mean, device=device).view(3, 1, 1) * 255
         self._std = torch.tensor(pipeline.std, device=device).view(3, 1, 1) * 255
-        # Convolutions follow their input's layout. Channels-last is the faster one, except on small images.
-        self._layout = torch.channels_last if pipeline.size >= 64 else torch.contiguous_format
+        self.layout = torch.channels_last
 
     def plain(self, pixels: Sequence[Pixels]) -> Tensor:
         """The test transform: resize the shorter side, then crop the centre."""
         spans = [self._centre_crop(*image.shape[:2]) for image in pixels]
         return self.normalised(resample(pixels, spans, self.pipeline.size, self.device))
 
-    def augmented(self, pixels: Sequence[Pixels], random: np.random.Generator) -> Tensor:
-        """The training transform. Image i uses row i of the draws, whatever else is in the batch."""
-        draws = random.random((len(pixels), DRAWS_PER_IMAGE))
+    def augmented(
+        self,
+        pixels: Sequence[Pixels],
+        random: np.random.Generator,
+        first: int = 0,
+        on_device: Tensor | None = None,
+    ) -> Tensor:
+        """The training transform. Image i uses row `first` + i of the draws, whatever the others are."""
+        draws = random.random((first + len(pixels), DRAWS_PER_IMAGE))[first:]
         spans = []
         for image, (flip, _, *crop_draws) in zip(pixels, draws.tolist(), strict=True):
             rows, columns = self._random_crop(image.shape[0], image.shape[1], crop_draws)
             spans.append((rows, columns._replace(flip=self.pipeline.flip and flip < 0.5)))
-        images = resample(pixels, spans, self.pipeline.size, self.device)
+        images = resample(pixels, spans, self.pipeline.size, self.device, on_device)
         if self.pipeline.brightness:
             factors = torch.from_numpy(1 + self.pipeline.brightness * (2 * draws[:, 1] - 1)).float()
-            images = images.mul_(factors.to(self.device).view(-1, 1, 1, 1)).clamp_(max=255)
+            images = images.mul_(to_device(factors, self.device).view(-1, 1, 1, 1)).clamp_(max=255)
         return self.normalised(images)
 
     def normalised(self, images: Tensor) -> Tensor:
-        return images.sub_(self._mean).div_(self._std).contiguous(memory_format=self._layout)
+        return images.sub_(self._mean).div_(self._std).contiguous(memory_format=self.layout)
 
     def _centre_crop(self, height: int, width: int) -> tuple[Span, Span]:
         size = self.pipeline.size
@@ -112,36 +118,47 @@ def _crop_shape(
 
 
 def resample(
-    pixels: Sequence[Pixels], spans: Sequence[tuple[Span, Span]], size: int, device: torch.device
+    pixels: Sequence[Pixels],
+    spans: Sequence[tuple[Span, Span]],
+    size: int,
+    device: torch.device,
+    on_device: Tensor | None = None,
 ) -> Tensor:
-    """Images of batch x 3 x size x size, from 0 to 255."""
-    height, width = (max(pair[axis].length for pair in spans) for axis in (0, 1))
-    if len(pixels) > 1 and len(pixels) * height * width > MAX_PADDED_PIXELS:
-        # One tall and one wide photo pad the whole batch to both their sizes.
-        halves = slice(len(pixels) // 2), slice(len(pixels) // 2, None)
-        return torch.cat([resample(pixels[half], spans[half], size, device) for half in halves])
-    padded = np.zeros((len(pixels), height, width, 3), dtype=np.uint8)
-    for slot, image, (rows, columns) in zip(padded, pixels, spans, strict=True):
-        cut = image[rows.start : rows.start + rows.length, columns.start : columns.start + columns.length]
-        slot[: rows.length, : columns.length] = cut
-    images = torch.from_numpy(padded).to(device).permute(0, 3, 1, 2).float()
-    vertical = _bicubic_weights([pair[0] for pair in spans], size, height, device)
-    horizontal = _bicubic_weights([pair[1] for pair in spans], size, width, device)
-    images = torch.einsum("bchw,bxw->bchx", images, horizontal)
-    return torch.einsum("byh,bchx->bcyx", vertical, images).clamp_(0, 255)
+    """Images of batch x 3 x size x size, from 0 to 255. `on_device` can hold `pixels` already."""
+    if not pixels:
+        return torch.empty(0, 3, size, size, device=device)
+    numbers = np.array(spans, dtype=np.float32)
+    if on_device is None:
+        height, width = (max(pair[axis].length for pair in spans) for axis in (0, 1))
+        if len(pixels) > 1 and len(pixels) * height * width > MAX_PADDED_PIXELS:
+            # One tall and one wide photo pad the whole batch to both their sizes.
+            halves = slice(len(pixels) // 2), slice(len(pixels) // 2, None)
+            return torch.cat([resample(pixels[half], spans[half], size, device) for half in halves])
+        padded = np.zeros((len(pixels), height, width, 3), dtype=np.uint8)
+        for slot, image, (rows, columns) in zip(padded, pixels, spans, strict=True):
+            cut = image[rows.start : rows.start + rows.length, columns.start : columns.start + columns.length]
+            slot[: rows.length, : columns.length] = cut
+        on_device, numbers[:, :, 0] = to_device(padded, device), 0
+    # Test images of one size all have the same weights.
+    alike = (numbers == numbers[0]).all()
+    placed = to_device(numbers[:1] if alike else numbers, device)
+    vertical, horizontal = (
+        _bicubic_weights(placed[:, axis], size, on_device.shape[axis + 1]) for axis in (0, 1)
+    )
+    images = on_device.permute(0, 3, 1, 2).contiguous().float()
+    images = images.flatten(1, 2) @ horizontal.mT
+    return (vertical[:, None] @ images.view(len(pixels), 3, -1, size)).clamp_(0, 255)
 
 
-def _bicubic_weights(spans: Sequence[Span], size: int, padded_length: int, device: torch.device) -> Tensor:
+def _bicubic_weights(spans: Tensor, size: int, padded_length: int) -> Tensor:
     """batch x size x padded_length. The kernel is Pillow's: a = -0.5, widened when shrinking."""
-    _, length, resized, offset, flip = torch.tensor(spans, dtype=torch.float32, device=device).T[
-        ..., None, None
-    ]
-    outputs = torch.arange(size, device=device).view(1, -1, 1)
-    inputs = torch.arange(padded_length, device=device)
+    start, length, resized, offset, flip = spans.T[..., None, None]
+    outputs = torch.arange(size, device=spans.device).view(1, -1, 1)
+    inputs = torch.arange(padded_length, device=spans.device) - start
     scale = length / resized
     centres = (torch.where(flip > 0, size - 1 - outputs, outputs) + offset + 0.5) * scale
     distance = ((inputs + 0.5 - centres) / scale.clamp(min=1)).abs_()
     near = (1.5 * distance - 2.5) * distance * distance + 1
     far = ((-0.5 * distance + 2.5) * distance - 4) * distance + 2
-    weights = torch.where(distance < 1, near, far) * ((distance < 2) & (inputs < length))
+    weights = torch.where(distance < 1, near, far) * ((distance < 2) & (inputs >= 0) & (inputs < length))
     return weights / weights.sum(dim=2, keepdim=True)

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import torch
 from PIL import Image
 from torch import Tensor
 
 from clbench.data.images import Pixels
 from clbench.errors import RunError
 from clbench.learning import colour
+from clbench.learning.feeding import to_device
 from clbench.learning.transforms import DRAWS_PER_IMAGE, Transform, resample, resized_crop
 
 BRIGHTNESS, CONTRAST, SATURATION, HUE = 0.4, 0.4, 0.2, 0.1
@@ -38,7 +38,12 @@ class View:
 
 
 def draw_view(
-    view: View, pixels: Sequence[Pixels], digests: Sequence[bytes], draws: np.ndarray, transform: Transform
+    view: View,
+    pixels: Sequence[Pixels],
+    digests: Sequence[bytes],
+    draws: np.ndarray,
+    transform: Transform,
+    on_device: Tensor | None = None,
 ) -> Tensor:
     """Image i uses row i of `draws`, of DRAWS_PER_VIEW uniform numbers."""
     size, device = max(4, round(view.size * transform.pipeline.size)), transform.device
@@ -53,11 +58,11 @@ def draw_view(
         height, width, _ = pixels[row].shape
         rows, columns = resized_crop(height, width, size, view.area, crop_draws)
         spans.append((rows, columns._replace(flip=transform.pipeline.flip and flip < 0.5)))
-    images = resample(pixels, spans, size, device).contiguous().div_(255)
-    signed = torch.from_numpy(2 * np.stack(strengths) - 1).float().to(device)
+    images = resample(pixels, spans, size, device, None if view.masks else on_device).contiguous().div_(255)
+    signed = to_device((2 * np.stack(strengths) - 1).astype(np.float32), device)
 
     def chosen(draw: np.ndarray, probability: float) -> Tensor:
-        return torch.from_numpy(np.flatnonzero(draw < probability)).to(device)
+        return to_device(np.flatnonzero(draw < probability), device)
 
     if len(which := chosen(jitter, view.jitter)):
         part = colour.add_brightness(images[which], BRIGHTNESS * signed[0, which])

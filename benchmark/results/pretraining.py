@@ -7,7 +7,14 @@ from statistics import fmean
 
 from clbench.files import fingerprint
 from clbench.results.probes import ProbeScores, measurement, newest
-from clbench.results.ranking import Entry, denominators, describe_settings, latest_per_seed, reference_key
+from clbench.results.ranking import (
+    Entry,
+    denominators,
+    describe_settings,
+    label_of,
+    latest_per_seed,
+    reference_key,
+)
 from clbench.results.schema import Result, Stage
 
 _OF_STAGE_A = ("stage_a", "stage_a_epochs")
@@ -126,7 +133,9 @@ def _points(
     rows = defaultdict(list)
     for run in runs:
         assert run.stage is not None
-        line = fingerprint([run.method, run.config, run.fingerprints.method, run.stage.is_stage_a])
+        line = fingerprint(
+            [run.method, run.config, run.execution, run.fingerprints.method, run.stage.is_stage_a]
+        )
         rows[line, run.stage.budget].append(run)
     points = [(line, _point(latest_per_seed(row), probes, scratch)) for (line, _), row in rows.items()]
     lines = defaultdict(set)
@@ -149,7 +158,7 @@ def _point(
 ) -> Point:
     first = runs[0]
     name = "stage A" if first.stage and first.stage.is_stage_a else first.method
-    label = f"{name} ({describe_settings(first.changed_settings)})" if first.changed_settings else name
+    label = label_of(first, name)
     alike = defaultdict(list)
     for probe in (probe for run in runs for probe in probes.get(run.id, [])):
         alike[

@@ -41,7 +41,7 @@ def probe_overrides(run: Result) -> dict[str, object]:
 
 def measurement(run: Result) -> str:
     """A name that is equal for probes made the same way."""
-    details = describe_settings(run.changed_settings | probe_overrides(run))
+    details = describe_settings(run.changed_settings | run.execution | probe_overrides(run))
     return run.method + (f" ({details})" if details else "") + ("" if run.trains_backbone else f", {FROZEN}")
 
 

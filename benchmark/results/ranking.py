@@ -121,11 +121,17 @@ def denominators(results: Iterable[Result]) -> dict[str, float]:
 def _ranking(group: Sequence[Result]) -> Ranking:
     rows: dict[str, list[Result]] = defaultdict(list)
     for run in group:
-        rows[fingerprint([run.method, run.config, run.fingerprints.method, run.is_reference])].append(run)
+        rows[
+            fingerprint([run.method, run.config, run.execution, run.fingerprints.method, run.is_reference])
+        ].append(run)
     entries = {key: entry for key, runs in rows.items() if (entry := _entry(runs))}
     # References that predate a change to the method's source become ordinary rows.
     marked = [key for key, entry in entries.items() if entry.runs[0].is_reference]
-    newest = max(marked, key=lambda key: max(run.environment.finished_at for run in rows[key]), default=None)
+    newest = max(
+        marked,
+        key=lambda key: (not rows[key][0].execution, max(run.environment.finished_at for run in rows[key])),
+        default=None,
+    )
     scratch = entries[newest].accuracy if newest else None
     labels = [entry.label for entry in entries.values()]
     for key, entry in entries.items():
@@ -144,11 +150,12 @@ def _ranking(group: Sequence[Result]) -> Ranking:
 def _entry(row: Sequence[Result]) -> Entry | None:
     runs = latest_per_seed([run for run in row if run.status == "complete"])
     failed = sorted({run.seed for run in row} - {run.seed for run in runs})
-    return Entry(_label(runs[0]), runs, None, tuple(failed)) if runs else None
+    return Entry(label_of(runs[0]), runs, None, tuple(failed)) if runs else None
 
 
-def _label(run: Result) -> str:
-    return f"{run.method} ({describe_settings(run.changed_settings)})" if run.changed_settings else run.method
+def label_of(run: Result, name: str = "") -> str:
+    details = describe_settings(run.changed_settings | run.execution)
+    return (name or run.method) + (f" ({details})" if details else "")
 
 
 def latest_per_seed(runs: Sequence[Result]) -> tuple[Result, ...]:

@@ -37,6 +37,7 @@ class Cost(Record):
     peak_memory_bytes: int
     state_bytes: int
     memory_images: int
+    phases: dict[str, float] = Field(default_factory=dict)
 
 
 class Fingerprints(Record):
@@ -56,7 +57,9 @@ class Environment(Record):
     device: str
     hardware: str
     threads: int
+    processes: int = 1
     precision: str
+    compiled: bool = False
     versions: dict[str, str]
 
 
@@ -133,6 +136,8 @@ class RunIdentity(Record):
     starts_from: str
     trains_backbone: bool = True
     config: dict[str, Any]
+    execution: dict[str, Any] = Field(default_factory=dict)
+    """A precision, a micro-batch or a deterministic mode that was asked for."""
     input: dict[str, Any]
     class_order: list[int]
     task_sizes: list[PositiveInt]

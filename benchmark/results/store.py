@@ -1,11 +1,13 @@
 """Results and predictions on disk."""
 
 import json
+import zipfile
 from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
 from pydantic import ValidationError
+from safetensors import SafetensorError, safe_open
 
 from clbench.errors import InputError
 from clbench.files import atomic_path, write_text
@@ -13,6 +15,7 @@ from clbench.results.schema import SCHEMA_VERSION, Result
 
 RESULT_FILE = "result.json"
 PREDICTIONS_FILE = "predictions.npz"
+CHECKPOINTS_FOLDER = "checkpoints"
 NOT_SEEN = -1
 """The prediction for an image whose class has not arrived yet."""
 
@@ -28,6 +31,17 @@ def write_result(folder: Path, result: Result) -> None:
 def write_predictions(folder: Path, labels: np.ndarray, predictions: np.ndarray) -> None:
     with atomic_path(folder / PREDICTIONS_FILE) as temporary, temporary.open("wb") as file:
         np.savez_compressed(file, labels=labels.astype(np.int32), predictions=predictions.astype(np.int32))
+
+
+def is_whole(path: Path) -> bool:
+    """Whether predictions or a safetensors file are there, and not cut short."""
+    if path.suffix == ".npz":
+        return zipfile.is_zipfile(path)
+    try:
+        with safe_open(path, framework="np"):
+            return True
+    except (OSError, SafetensorError):
+        return False
 
 
 def read_predictions(folder: str | Path) -> tuple[np.ndarray, np.ndarray]:

@@ -12,7 +12,9 @@ from pathlib import Path
 
 import torch
 
+from clbench.backbones.arithmetic import Arithmetic
 from clbench.errors import InputError
+from clbench.learning import world
 from clbench.results.schema import Environment
 
 _LIBRARIES = ("clbench", "torch", "timm", "numpy", "pillow")
@@ -25,6 +27,13 @@ def choose_device(name: str | None) -> torch.device:
         [f"cuda:{index}" for index in range(gpus)] + ["mps"] * torch.backends.mps.is_available() + ["cpu"]
     )
     wanted = (name or "auto").lower()
+    if world.under_torchrun():
+        if wanted not in ("auto", "cuda", "cpu"):
+            raise InputError(
+                "Under torchrun each process takes its own GPU. Give --device cuda or cpu, or omit it."
+            )
+        wanted = f"cuda:{world.local_rank()}" if wanted == "cuda" or (gpus and wanted == "auto") else "cpu"
+    wanted = f"cuda:{wanted}" if wanted.isdecimal() else wanted
     wanted = {"auto": present[0], "cuda": "cuda:0", "mps:0": "mps"}.get(wanted, wanted)
     if wanted not in present:
         raise InputError(f"There is no device {name!r} here. Give --device one of: {', '.join(present)}.")
@@ -42,16 +51,20 @@ def require_writable(folder: Path, option: str = "--out") -> None:
         raise InputError(f"Cannot write to {folder}: {cause}. Give {option} another folder.") from None
 
 
-def describe_environment(device: torch.device, command: str) -> Environment:
-    # torch leaves it on, on the cards that have it.
-    tf32 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="milliseconds")
+
+
+def describe_environment(device: torch.device, command: str, arithmetic: Arithmetic) -> Environment:
     return Environment(
         command=command,
-        finished_at=datetime.now(UTC).isoformat(timespec="milliseconds"),
+        finished_at=now(),
         device=device.type,
         hardware=torch.cuda.get_device_name(device) if device.type == "cuda" else _processor(),
         threads=torch.get_num_threads(),
-        precision="float32, TF32 convolutions" if tf32 else "float32",
+        processes=world.size(),
+        precision=arithmetic.name,
+        compiled=arithmetic.may_compile,
         versions={"python": platform.python_version()} | {name: version(name) for name in _LIBRARIES},
     )
 

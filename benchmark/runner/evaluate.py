@@ -1,47 +1,55 @@
 """Predictions on held-out images, which reach a method unlabelled and shuffled across tasks."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch import Tensor
 
-from clbench.data.images import ImageSet
+from clbench.data.images import ImageSet, Indices
 from clbench.errors import DivergedError, RunError
-from clbench.learning.frozen import Frozen, eval_mode, inference_batch_size
-from clbench.learning.meter import FlopRate
+from clbench.learning import world
+from clbench.learning.feeding import overlaps
+from clbench.learning.frozen import frozen_embed
+from clbench.learning.lesson import Lesson
 from clbench.learning.method import Method
+from clbench.learning.passes import Pass, eval_mode, inference_batch_size
 from clbench.learning.randomness import random_at, seed_globals
-from clbench.learning.task import Lesson
-from clbench.progress import progress_bar
 from clbench.protocol.splits import Split
 
-# As a share of the logits' spread. GPUs round convolutions to about three digits.
-BATCH_CHECK_TOLERANCE = {"cpu": 1e-3, "cuda": 3e-2, "mps": 1e-2}
+# As a share of the logits' spread. GPUs choose another algorithm for another batch size.
+BATCH_CHECK_TOLERANCE = {"cpu": 1e-3, "cuda": 1e-2, "mps": 1e-2}
 # Larger ones mask a class, and would make the spread, and so the tolerance, boundless.
 MASKED_LOGIT = 1e3
+FEATURES_PER_BATCH = 1024
 
 
 @torch.no_grad()
 def logits_for(lesson: Lesson, images: ImageSet) -> Tensor:
     """The logits of the seen classes on the CPU, one row per image, in the order of `images`."""
-    method, meter = lesson.method, lesson.meter
+    method, meter, transform = lesson.method, lesson.meter, lesson.transform
     order = random_at(lesson.seed, lesson.index, "evaluation").permutation(len(images))
-    size = inference_batch_size(lesson.transform)
+    size, frozen = inference_batch_size(transform, lesson.micro_batch), frozen_embed(method)
     seed_globals(lesson.seed, lesson.index, "evaluation")
-    outputs, rate, features = [], FlopRate(), None
-    with eval_mode(method), meter.evaluating(), progress_bar("Evaluating", len(images)) as advance:
-        if isinstance(method.embed, Frozen) and type(method).forward is Method.forward:
-            features = lesson.feature_cache.features(method.embed, images)
+    one_pass = Pass(method, meter, transform.device, "Evaluating")
+    make: Callable[[Indices], Tensor]
+    with meter.evaluating(), meter.phase("evaluation"):
+        if frozen and type(method).forward is Method.forward:
+            features = lesson.feature_cache.features(frozen, images)
+            make, use, overlap, size = features.__getitem__, method.head, False, max(size, FEATURES_PER_BATCH)
         else:
             meter.counts.inference_images += len(images)
-        for positions in np.array_split(order, range(size, len(order), size)):
-            inputs = (
-                lesson.transform.plain(images.read(positions)) if features is None else features[positions]
+            make, use, overlap = (
+                lambda at: transform.plain(images.read(at)),
+                method,
+                overlaps(images, transform.device),
             )
-            with meter.charged(len(positions), rate):
-                logits = method(inputs) if features is None else method.head(inputs)
-            outputs.append(_checked(logits, len(positions), lesson.classes.stop))
-            advance(len(positions))
-    logits = torch.cat(outputs).cpu()[np.argsort(order)]
+
+        def checked(inputs: Tensor) -> Tensor:
+            return _checked(use(inputs), len(inputs), lesson.classes.stop)
+
+        outputs = list(one_pass.over(order, size, make, checked, overlap=overlap))
+        logits = torch.cat(world.interleaved(outputs)).cpu()[np.argsort(order)]
     if logits.isnan().any():
         raise DivergedError(f"The logits after task {lesson.index + 1} hold NaN. Lower the learning rate.")
     return logits
@@ -50,7 +58,7 @@ def logits_for(lesson: Lesson, images: ImageSet) -> Tensor:
 @torch.no_grad()
 def is_batch_independent(method: Method, batch: Tensor) -> bool:
     """Whether these images get the same logits alone as together."""
-    with eval_mode(method):
+    with eval_mode(method), method.backbone.arithmetic.in_float32():
         together = method(batch.clone())
         try:
             alone = torch.cat([method(image[None].clone()) for image in batch])

@@ -8,24 +8,27 @@ from typing import Any
 import numpy as np
 import torch
 
+from clbench.backbones.model import Backbone
 from clbench.data.images import ImageSet, Indices
-from clbench.errors import RunError
 from clbench.files import fingerprint
 from clbench.learning.checkpoints import Checkpoints
 from clbench.learning.frozen import FeatureCache
 from clbench.learning.head import LinearHead
+from clbench.learning.journal import Journal
+from clbench.learning.lesson import Lesson
 from clbench.learning.memory import Memory, MemoryLimitError
 from clbench.learning.meter import Meter
 from clbench.learning.method import Method, Need
 from clbench.learning.randomness import random_at, seed_globals
 from clbench.learning.state import StateError, capture, digest, restore, state_bytes
-from clbench.learning.task import Lesson, Task
+from clbench.learning.task import Task
 from clbench.learning.transforms import Transform
 from clbench.progress import progress_bar
 from clbench.results.metrics import accuracy_matrix, summarise
 from clbench.results.store import NOT_SEEN, write_predictions
 from clbench.runner.environment import peak_memory
 from clbench.runner.evaluate import is_batch_independent, logits_for, predict
+from clbench.runner.hardware import choose_arithmetic, lay_out_convolutions
 from clbench.runner.job import Job
 
 BATCH_CHECK_IMAGES = 16
@@ -48,9 +51,14 @@ def stages_of(job: Job) -> list[range]:
 
 class IncrementalRun:
     def __init__(
-        self, job: Job, device: torch.device, checkpoints: Checkpoints, feature_folder: Path
+        self,
+        job: Job,
+        device: torch.device,
+        checkpoints: Checkpoints,
+        feature_folder: Path,
+        journal: Journal | None = None,
     ) -> None:
-        self.feature_folder = feature_folder
+        self.feature_folder, self.journal = feature_folder, journal or Journal()
         self.job, self.device, self.checkpoints = job, device, checkpoints
         self.stream, self.split = job.stream, job.stream.split
         self.transform = Transform(job.setup.pipeline, device)
@@ -65,20 +73,39 @@ class IncrementalRun:
 
     def _start_afresh(self) -> None:
         self.meter = Meter()
-        self.method = self._build().to(self.device)
-        self._fixed_weights = (
-            None if self.method.trains_backbone else digest(self.method.backbone.state_dict())
+        self.method = self._placed(self._build())
+        self.features = FeatureCache(
+            self.feature_folder,
+            self.transform,
+            self.meter,
+            fingerprint([self.job.method.fingerprint, self.job.configuration.plain()]),
+            None if self.method.trains_backbone else digest(self.method.backbone.state_dict()),
+            self.job.setup.execution.micro_batch,
         )
         self.predictions: list[torch.Tensor] = []
         """After each task, the official label predicted for each test image."""
         self.stages_done = 0
+
+    def _placed(self, method: Method) -> Method:
+        """On the device, in its layout and at its precision."""
+        weights = sum(parameter.numel() for parameter in method.backbone.parameters())
+        arithmetic = choose_arithmetic(self.job.setup.execution, self.device, weights, self._planned_images())
+        for part in method.to(self.device).modules():
+            if isinstance(part, Backbone):
+                part.arithmetic = arithmetic
+        lay_out_convolutions(method, self.transform.layout)
+        return method
+
+    def _planned_images(self) -> int:
+        return len(self.stream.train) * getattr(self.job.config, "epochs", 0)
 
     def run(self) -> bool:
         """Learn and score the remaining tasks, and return the outcome of the batch check."""
         self.learn_all()
         mixed = random_at(self.job.seed, "batch check").permutation(len(self.stream.test))
         images = self.transform.plain(self.stream.test.read(mixed[:BATCH_CHECK_IMAGES]))
-        return is_batch_independent(self.method, images)
+        with self.meter.phase("evaluation"):
+            return is_batch_independent(self.method, images)
 
     def learn_all(self) -> None:
         try:
@@ -121,11 +148,17 @@ class IncrementalRun:
                 advance(1)
 
     def lesson(self, index: int) -> Lesson:
-        method_key = fingerprint([self.job.method.fingerprint, self.job.configuration.plain()])
-        cache = FeatureCache(self.feature_folder, self.transform, self.meter, method_key, self._fixed_weights)
-        classes = self.stages[index]
         return Lesson(
-            self.method, self.job.seed, index, classes, self.transform, self.meter, self.checkpoints, cache
+            method=self.method,
+            seed=self.job.seed,
+            index=index,
+            classes=self.stages[index],
+            transform=self.transform,
+            meter=self.meter,
+            checkpoints=self.checkpoints,
+            feature_cache=self.features,
+            journal=self.journal,
+            micro_batch=self.job.setup.execution.micro_batch,
         )
 
     def _visible(self, lesson: Lesson) -> range:
@@ -142,7 +175,7 @@ class IncrementalRun:
         seed_globals(self.job.seed, index, "learn")
         self.method.train()
         try:
-            with self.meter.watching():
+            with self.meter.watching(), self.meter.phase("method"):
                 self.method.learn(Task(lesson, *self._training_images(self._visible(lesson))))
         except (IndexError, RuntimeError) as error:
             head = self.method.head
@@ -156,9 +189,8 @@ class IncrementalRun:
         counts.state_bytes = max(counts.state_bytes, state_bytes(self.method) + lesson.history_bytes)
         recalled = len(self._training_images(range(lesson.classes.stop))[0]) if lesson.history_bytes else 0
         counts.memory_images = max(counts.memory_images, self._images_in_memory(lesson) + recalled)
-        last = index == len(self.stages) - 1
-        if last and self._fixed_weights and self._fixed_weights != digest(self.method.backbone.state_dict()):
-            raise RunError("The method declares `trains_backbone = False`, but its backbone has changed.")
+        if index == len(self.stages) - 1:
+            self.features.require_unchanged(self.method.backbone)
 
     def score(self, index: int) -> None:
         """A method that saw all tasks at once is scored after each, with the later classes left out."""
@@ -172,6 +204,9 @@ class IncrementalRun:
                 row[arrived] = self._predict(logits[arrived[seen], : classes.stop], test.labels[arrived])
                 self.predictions.append(torch.from_numpy(row))
         accuracy = 100 * np.mean(self.predictions[-1].numpy()[seen] == test.labels[seen])
+        self.journal.figures(
+            "accuracy", len(self.predictions) - 1, self.meter.counts.steps, accuracy=float(accuracy)
+        )
         log.info("  after task %d of %d: %.1f%%", len(self.predictions), len(self.split.tasks), accuracy)
 
     def _predict(self, logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
@@ -189,7 +224,8 @@ class IncrementalRun:
             "predictions": self.predictions,
             "stages_done": self.stages_done,
         }
-        self.checkpoints.save_task(index, content)
+        with self.meter.phase("saving"):
+            self.checkpoints.save_task(index, content)
 
     def _images_in_memory(self, lesson: Lesson) -> int:
         lesson.filled_memories.difference_update(self.method.modules())

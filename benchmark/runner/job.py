@@ -11,9 +11,18 @@ from clbench.errors import InputError
 from clbench.files import fingerprint
 from clbench.protocol.configuration import Configuration
 from clbench.protocol.settings import Settings
+from clbench.results.board import Cell
 from clbench.results.metrics import count_per_task
+from clbench.results.ranking import describe_settings
 from clbench.results.schema import Fingerprints, Result, RunIdentity
-from clbench.results.store import PREDICTIONS_FILE, RESULT_FILE, NewerFormatError, read_result
+from clbench.results.store import (
+    CHECKPOINTS_FOLDER,
+    PREDICTIONS_FILE,
+    RESULT_FILE,
+    NewerFormatError,
+    is_whole,
+    read_result,
+)
 from clbench.runner.method_loader import LoadedMethod
 from clbench.runner.setup import Setup, Stream
 
@@ -59,7 +68,7 @@ class Job:
 
     @property
     def title(self) -> str:
-        return f"{self.method.name} on {self.setup.benchmark.name}, seed {self.seed}"
+        return f"{self.name} on {self.setup.benchmark.name}, seed {self.seed}"
 
     @property
     def pretrained(self) -> bool:
@@ -102,6 +111,7 @@ class Job:
             starts_from=self.method.cls.starts_from,
             trains_backbone=self.method.cls.trains_backbone,
             config=self.configuration.plain(),
+            execution=setup.execution.recorded(),
             input=setup.pipeline.model_dump(mode="json"),
             class_order=list(split.class_order),
             task_sizes=list(split.task_sizes),
@@ -128,19 +138,44 @@ class Job:
         return self.home.joinpath(*map(folder_name, names), f"seed{self.seed}-{self.id}")
 
     @property
+    def name(self) -> str:
+        return self.method.name
+
+    @property
+    def cell(self) -> Cell:
+        details = describe_settings(self.changed_settings | self.identity.execution | self.setup.overrides)
+        return Cell(
+            id=self.id,
+            benchmark=self.identity.benchmark,
+            backbone=self.identity.backbone,
+            method=self.name + (f" ({details})" if details else ""),
+            seed=self.seed,
+            folder=self.folder.relative_to(self.out).as_posix(),
+        )
+
+    @property
     def checkpoint_folder(self) -> Path:
-        return self.folder / "checkpoints"
+        return self.folder / CHECKPOINTS_FOLDER
 
     def finished(self) -> Result | None:
         """The complete result on disk, if there is one. A damaged one is simply run again."""
+        result = self._stored()
+        return result if result and result.status == "complete" and all(map(is_whole, self.outputs)) else None
+
+    def failed_since(self, time: str) -> Result | None:
+        result = self._stored()
+        return (
+            result if result and result.status == "failed" and result.environment.finished_at > time else None
+        )
+
+    def _stored(self) -> Result | None:
         try:
             result = read_result(self.folder / RESULT_FILE)
         except NewerFormatError:
             raise
         except InputError:
             return None
-        whole = result.status == "complete" and result.id == self.id and all(map(Path.exists, self.outputs))
-        return result if whole else None
+        return result if result.id == self.id else None
 
     def state(self) -> JobState:
         if self.finished():

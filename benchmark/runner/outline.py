@@ -57,9 +57,11 @@ class Outline:
         return text
 
 
-def outline(plan: Plan) -> Outline:
+def outline(plan: Plan, where: str = "") -> Outline:
     return Outline(
-        [_planned(job, plan.is_addressable(job)) for job in plan.jobs], str(plan.device), plan.missing
+        [_planned(job, plan.is_addressable(job)) for job in plan.jobs],
+        where or str(plan.device),
+        plan.missing,
     )
 
 

@@ -8,8 +8,10 @@ from typing import Any
 import torch
 
 from clbench.errors import InputError
+from clbench.protocol.execution import Execution
 from clbench.runner import preflight
 from clbench.runner.environment import choose_device, require_writable
+from clbench.runner.hardware import check_execution, start_threads
 from clbench.runner.job import Job, folder_name
 from clbench.runner.method_loader import LoadedMethod, MethodName, load_method
 from clbench.runner.pretraining_plan import find_stage_a, pretraining_jobs
@@ -27,6 +29,9 @@ class Workplace:
     device: str | None = None
     skip_missing: bool = False
     dry_run: bool = False
+    execution: Execution = field(default_factory=Execution)
+    remote: bool = False
+    """The runs go to other machines, whose devices are not known here."""
 
 
 @dataclass
@@ -97,6 +102,7 @@ def prepare(
     seeds: str | int | Sequence[int] | None = None,
 ) -> Plan:
     """A plan without jobs yet: names resolved, each of `settings` checked, data and weights found."""
+    start_threads()
     problems, missing = Problems(), Problems()
     loaded = load_methods(methods, problems)
     if not problems:
@@ -107,6 +113,8 @@ def prepare(
         setups = target.setups()
     with problems.gathering():
         chosen_seeds = parse_seeds(seeds)
+    for setup in with_probes(setups):
+        setup.execution = workplace.execution
     for setup in setups:
         preflight.check_recipe_keys(setup, loaded, problems)
         preflight.check_scenario(setup, loaded, problems)
@@ -118,7 +126,9 @@ def prepare(
     bad_names = bool(problems)
 
     with missing.gathering():
-        device = choose_device(workplace.device)
+        if not workplace.remote:
+            device = choose_device(workplace.device)
+            check_execution(workplace.execution, device)
     with missing.gathering():
         require_writable(workplace.out)
     if bad_names:

@@ -12,6 +12,7 @@ from clbench.data.locate import locate_dataset
 from clbench.errors import InputError, MissingError, unknown_name
 from clbench.learning.method import Need
 from clbench.learning.randomness import globals_restored
+from clbench.learning.rate_sweep import RateSweep
 from clbench.protocol.settings import Recipe, Settings, Training, flatten, setting_fields
 from clbench.runner.incremental import build_method
 from clbench.runner.job import Job
@@ -90,6 +91,21 @@ def _check_stage_methods(setup: PretrainingSetup, strategies: Sequence[LoadedMet
         raise InputError(f"{first.name} cannot be stage A, which sees only A and starts from random weights.")
     if setup.stage_a_name and all(method.cls.starts_from == "random" for method in strategies):
         raise InputError("None of these strategies starts from stage A. Drop --stage-a.")
+
+
+def check_data_parallel(jobs: Sequence[Job]) -> None:
+    """A probe on a frozen backbone has nothing to share, so each process simply repeats it."""
+    names = {
+        job.method.name
+        for job in jobs
+        if not (job.method.cls.data_parallel or (job.requires and issubclass(job.method.cls, RateSweep)))
+    }
+    if names:
+        raise InputError(
+            f"{', '.join(sorted(names))} cannot share one run among processes. Start clbench without "
+            "torchrun; --devices spreads whole runs over GPUs. For a plug-in, see "
+            "`data_parallel` in docs/scaling.md."
+        )
 
 
 def check_recipe_keys(setup: Setup, methods: Sequence[LoadedMethod], problems: Problems) -> None:

@@ -38,10 +38,6 @@ class StageJob(Job):
         return "stage A" if self.is_stage_a else f"{self.method.name} for {self.given_budget:,} images"
 
     @property
-    def title(self) -> str:
-        return f"{self.name} on {self.setup.benchmark.name}, seed {self.seed}"
-
-    @property
     def data(self) -> Data:
         return _DATA[self.method.cls.sees]
 
@@ -114,8 +110,8 @@ class ProbeJob(Job):
     stage: StageJob
 
     @property
-    def title(self) -> str:
-        return f"{super().title}, probing {self.stage.name}"
+    def name(self) -> str:
+        return f"{self.method.name} after {self.stage.name} of seed {self.stage.seed}"
 
     @property
     def requires(self) -> Job:

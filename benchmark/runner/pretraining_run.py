@@ -6,13 +6,11 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import save_file
 
 from clbench.errors import RunError
-from clbench.files import atomic_path
+from clbench.learning.lesson import Lesson
 from clbench.learning.method import Method
-from clbench.learning.state import capture, load_tree, restore, save_tree
-from clbench.learning.task import Lesson
+from clbench.learning.state import capture, load_tree, restore, save_tensors, save_tree
 from clbench.protocol.registry import find_benchmark
 from clbench.results.metrics import in_distribution
 from clbench.runner.evaluate import logits_for
@@ -34,6 +32,9 @@ class StageRun(IncrementalRun):
             method.notes.append("Stage A was a backbone alone, so the head and all else started afresh.")
         return method
 
+    def _planned_images(self) -> int:
+        return self.job.budget
+
     def _visible(self, lesson: Lesson) -> range:
         return range(lesson.classes.stop) if self.job.data == "A+B" else lesson.classes
 
@@ -51,6 +52,12 @@ class StageRun(IncrementalRun):
         logits = logits_for(self.lesson(index), test).float().numpy()
         self.predictions = [torch.from_numpy(self._predict(logits, test.labels))]
         scores = self.scores(complete=True)["in_distribution"]
+        self.journal.figures(
+            "accuracy",
+            index,
+            self.meter.counts.steps,
+            **{f"accuracy_{part}": value for part, value in scores},
+        )
         log.info("  on A's classes %.1f%%, on B's %.1f%%, on all %.1f%%", scores.a, scores.b, scores.all)
 
     def scores(self, *, complete: bool) -> dict[str, Any]:
@@ -70,9 +77,7 @@ class StageRun(IncrementalRun):
         # They measured the weights of an earlier attempt.
         shutil.rmtree(folder / PROBES_FOLDER, ignore_errors=True)
         super().write_outputs()
-        weights = self.method.backbone.net.state_dict()
-        with atomic_path(folder / BACKBONE_FILE) as temporary:
-            save_file({key: value.cpu().clone().contiguous() for key, value in weights.items()}, temporary)
+        save_tensors(folder / BACKBONE_FILE, self.method.backbone.net.state_dict())
         if self.job.is_stage_a:
             save_tree(folder / STATE_FILE, capture(self.method))
 

@@ -17,6 +17,7 @@ from clbench.errors import InputError
 from clbench.files import fingerprint
 from clbench.protocol.benchmark import Benchmark, Pipeline
 from clbench.protocol.configuration import Configuration, differences
+from clbench.protocol.execution import Execution
 from clbench.protocol.settings import resolve, yielding_keys
 from clbench.protocol.splits import Split, split_for
 from clbench.runner.method_loader import LoadedMethod
@@ -50,6 +51,7 @@ class Setup:
     first_tasks: int | None = None
     located_backbone: BackboneSource | None = field(default=None, repr=False)
     located_data: Dataset | None = field(default=None, repr=False)
+    execution: Execution = field(default_factory=Execution)
     probes: Sequence["Setup"] = ()
     _streams: dict[int, Stream] = field(default_factory=dict, repr=False)
 

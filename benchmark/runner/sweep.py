@@ -2,7 +2,6 @@
 
 import json
 import logging
-import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import asdict, dataclass, replace
@@ -10,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from clbench.errors import DivergedError, RunError
 from clbench.files import write_text
-from clbench.learning.checkpoints import Checkpoints
+from clbench.learning import world
+from clbench.learning.checkpoints import Checkpoints, discard_states
 from clbench.learning.method import Method
 from clbench.learning.rate_sweep import RateSweep
 from clbench.learning.state import capture, restore
@@ -23,7 +22,6 @@ from clbench.results.ranking import describe_settings
 from clbench.results.schema import Sweep, Trial
 from clbench.runner.evaluate import logits_for
 from clbench.runner.incremental import IncrementalRun, build_method
-from clbench.runner.job import Job
 
 OUTCOME_FILE = "outcome.json"
 
@@ -49,7 +47,7 @@ class TrialRun(IncrementalRun):
         self.candidates = candidates
         job = replace(parent.job, configuration=parent.job.configuration.at(candidates[0]))
         checkpoints = Checkpoints(folder, replace(parent.checkpoints.policy, keep=True))
-        super().__init__(job, parent.device, checkpoints, parent.feature_folder)
+        super().__init__(job, parent.device, checkpoints, parent.feature_folder, parent.journal)
         assert self.stream.validation is not None
         self.stream = replace(self.stream, test=self.stream.validation)
 
@@ -88,11 +86,9 @@ class TrialRun(IncrementalRun):
 class SweptRun(IncrementalRun):
     """To learn a task is to take the best trial's state after it: there is no refit."""
 
-    def __init__(
-        self, job: Job, device: torch.device, checkpoints: Checkpoints, feature_folder: Path
-    ) -> None:
-        super().__init__(job, device, checkpoints, feature_folder)
-        candidates, config = job.configuration.candidates(), job.config
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        candidates, config = self.job.configuration.candidates(), self.job.config
         # Clipping would tie the heads' steps to each other.
         together = isinstance(self.method, RateSweep) and not getattr(config, "clip_norm", 0)
         self._groups = [candidates] if together and "beta" not in candidates[0] else [[c] for c in candidates]
@@ -100,7 +96,7 @@ class SweptRun(IncrementalRun):
 
     def learn_all(self) -> None:
         for number in range(len(self._groups)):
-            self._outcomes.append(self._stored_outcome(number) or self._try(number))
+            self._outcomes.append(world.agreed(self._stored_outcome(number)) or self._try(number))
             self._drop_states(keep=self._best())
         best = self._best()
         self._charge_trials()
@@ -109,19 +105,20 @@ class SweptRun(IncrementalRun):
         self._winner, self._candidate = self._trial(best[0]), best[1]
         chosen = self._groups[best[0]][best[1]]
         log.info("  chosen on validation images: %s", describe_settings(dict(chosen)))
-        self.method = build_method(replace(self.job, configuration=self.job.configuration.at(chosen))).to(
-            self.device
+        self.method = self._placed(
+            build_method(replace(self.job, configuration=self.job.configuration.at(chosen)))
         )
         super().learn_all()
 
     def learn(self, index: int) -> None:
-        winner = self._winner
-        saved = winner.checkpoints.load_task(index)
+        saved = self._winner.checkpoints.load_task(index)
         if saved is None:
-            shutil.rmtree(self.checkpoints.folder)
-            raise RunError(
-                "A checkpoint of the best trial is lost. Run the same command again to repeat the sweep."
-            )
+            # That checkpoint is damaged, so the trial is trained again.
+            discard_states(self._winner.checkpoints.folder)
+            self._winner = TrialRun(self, self._winner.candidates, self._winner.checkpoints.folder)
+            self._winner.learn_all()
+            return self.learn(index)
+        winner = self._winner
         restore(winner.method, saved["method"], self.device)
         with winner.only(self._candidate):
             restore(self.method, capture(winner.method), self.device)
@@ -158,8 +155,12 @@ class SweptRun(IncrementalRun):
         return None
 
     def _try(self, number: int) -> Outcome:
+        self.journal.trial = number
         outcome = self._trial(number).outcome()
-        write_text(self._folder(number) / OUTCOME_FILE, json.dumps(asdict(outcome)))
+        self.journal.write("validation", candidates=self._groups[number], scores=outcome.scores)
+        self.journal.trial = None
+        if world.leads():
+            write_text(self._folder(number) / OUTCOME_FILE, json.dumps(asdict(outcome)))
         for candidate, score in zip(self._groups[number], outcome.scores, strict=True):
             verdict = "diverged" if score is None else f"{score:.1f}% on validation images"
             log.info("  %s: %s", describe_settings(dict(candidate)), verdict)
@@ -178,8 +179,7 @@ class SweptRun(IncrementalRun):
     def _drop_states(self, keep: tuple[int, int] | None) -> None:
         for number in range(len(self._outcomes)):
             if keep is None or number != keep[0]:
-                for path in self._folder(number).glob("*.safetensors"):
-                    path.unlink()
+                discard_states(self._folder(number))
 
     def _charge_trials(self) -> None:
         self.meter.restore(self._outcomes[0].meter)

@@ -54,6 +54,6 @@ class ReLICv2(Twins):
         """The mean over every pair of an online view and a target view, the same view included."""
         random, losses = batch.random("negatives"), []
         for anchors, positives in product(online, target):
-            candidates = draw_candidates(len(anchors), self.settings.negatives, random).to(anchors.device)
+            candidates = batch.to_device(draw_candidates(len(anchors), self.settings.negatives, random))
             losses.append(pair_loss(anchors, positives, candidates, self.settings))
         return torch.stack(losses).mean()

@@ -47,9 +47,9 @@ class SemPPL(ReLICv2):
 
     def loss(self, online: list[Tensor], target: list[Tensor], batch: Batch) -> Tensor:
         settings, loss = self.settings, super().loss(online, target, batch)
-        rows = np.flatnonzero(has_label(batch.digests, settings.label_fraction))
-        labelled = torch.from_numpy(rows).to(batch.labels.device)
-        known = batch.labels[labelled]
+        rows = np.flatnonzero(has_label(batch.gathered_digests, settings.label_fraction))
+        labelled = batch.to_device(rows)
+        known = batch.gather(batch.labels)[labelled]
         if len(self.queue_labels):
             with torch.no_grad():
                 labels = pseudo_labels(online[: len(target)], self.queues, self.queue_labels)
@@ -68,10 +68,10 @@ class SemPPL(ReLICv2):
         settings, random, losses = self.settings, batch.random("semantic"), []
         for anchors, (others, queue) in product(online, zip(target, self.queues, strict=True)):
             negatives = others[
-                draw_candidates(len(anchors), settings.negatives, random)[:, 1:].to(others.device)
+                batch.to_device(draw_candidates(len(anchors), settings.negatives, random))[:, 1:]
             ]
             draws = torch.from_numpy(random.random((len(anchors), settings.semantic_positives), np.float32))
-            entries, found = draw_positives(labels, self.queue_labels, draws.to(labels.device))
+            entries, found = draw_positives(labels, self.queue_labels, batch.to_device(draws))
             for positives in queue[entries].unbind(dim=1):
                 choices = torch.cat([positives[:, None], negatives], dim=1)
                 losses.append((-log_odds(anchors, choices, settings.temperature)[:, 0] * found).mean())

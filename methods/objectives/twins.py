@@ -45,7 +45,10 @@ class Twins(nn.Module):
     def embed_views(
         self, backbone: Backbone, batch: Batch, views: list[View], targets: int
     ) -> tuple[list[Tensor], list[Tensor]]:
-        """Unit vectors: the online network's of all views, and the target's of the first `targets`."""
+        """Unit vectors: the online network's of all views, and the target's of the first `targets`.
+
+        They cover the images of all processes, so that negatives do.
+        """
         self._follow(backbone, batch)
         online, target = [], []
         for number, view in enumerate(views):
@@ -54,12 +57,12 @@ class Twins(nn.Module):
             if number < targets:
                 with torch.no_grad():
                     target.append(F.normalize(self.target(images).float(), dim=1))
-        return online, target
+        return list(map(batch.gather, online)), list(map(batch.gather, target))
 
     @torch.no_grad()
     def _follow(self, backbone: Backbone, batch: Batch) -> None:
         """The update that follows the previous optimiser step. BatchNorm statistics are the target's own."""
-        if batch.step:
+        if batch.step and batch.opens_step:
             moved = 1 - target_momentum(self.settings.ema, batch.step - 1, batch.steps)
             online = [*backbone.parameters(), *self.projector.parameters()]
             torch._foreach_lerp_([*self.target.parameters()], [*online], moved)

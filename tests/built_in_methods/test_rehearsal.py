@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 
 from clbench import Memory
-from clbench.methods.derpp import logit_error
+from clbench.methods.derpp import squared_errors
 from clbench.methods.rehearsal import rank_in_class, rebalance
 from support.runs import batch_of, held_out_inputs, open_task, weights, write
 
@@ -54,7 +54,7 @@ def test_derpps_stored_logits_never_change(lab):
 
 def test_derpp_compares_only_the_logits_that_were_stored():
     logits = torch.tensor([[1.0, 50, 50], [2, 3, 50]])
-    assert logit_error(logits, [torch.zeros(1), torch.zeros(2)]).item() == pytest.approx((1 + 4 + 9) / 3)
+    assert squared_errors(logits, [torch.zeros(1), torch.zeros(2)]).tolist() == [1, 4, 9]
 
 
 @given(st.lists(st.integers(0, 4)))

@@ -40,7 +40,7 @@ def test_each_epoch_shows_every_image_once_in_a_new_order(lab):
     task, seen, weight = open_task(lab.start("finetune"), 0), [], nn.Parameter(torch.ones(()))
 
     def loss(batch):
-        seen.extend(image.tobytes() for image in batch._pixels)
+        seen.extend(batch.gathered_digests)
         return weight * 0
 
     fit(task, loss, [{"params": [weight], "lr": 0.1}])

@@ -1,0 +1,134 @@
+"""`--launcher slurm`: the plan as job arrays, through submitit."""
+
+import os
+import shutil
+import signal
+import sys
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+from inspect import signature
+from pathlib import Path
+from typing import Any
+
+from clbench.api.order import Order
+from clbench.api.publishing import publish
+from clbench.errors import InputError, RunError
+from clbench.interrupts import Terminated
+from clbench.progress import show_messages
+from clbench.runner.job import Job
+
+SLURM_FOLDER = "slurm"
+# Slurm's default MaxArraySize.
+MAX_ARRAY = 1000
+MAX_REQUEUES = 1000
+DEFAULTS = {"job_name": "clbench", "time": 24 * 60, "cpus_per_task": 8, "signal_delay_s": 120}
+_ONE_PROCESS = ("nodes", "ntasks", "ntasks_per_node", "array", "dependency")
+
+
+def require_slurm(options: Mapping[str, Any]) -> None:
+    if find_spec("submitit") is None:
+        raise InputError(
+            "--launcher slurm needs submitit: pip install submitit, or clbench's extra `cluster`."
+        )
+    if shutil.which("sbatch") is None or shutil.which("srun") is None:
+        raise InputError("There is no sbatch here. Run this on the cluster's login node, or drop --launcher.")
+    if taken := [key for key in _ONE_PROCESS if key in options]:
+        raise InputError(
+            f"Each run is one process, in arrays that clbench orders itself. Drop --slurm {taken[0]}."
+        )
+
+
+def submit(order: Order, jobs: Sequence[Job], options: Mapping[str, Any]) -> list[str]:
+    """Submit the jobs that are not finished, and return Slurm's ids. An array waits for those it needs."""
+    import submitit
+
+    remote = replace(order, workplace=replace(order.workplace, remote=False))
+    executor = submitit.SlurmExecutor(
+        order.workplace.out.absolute() / SLURM_FOLDER, max_num_timeout=MAX_REQUEUES
+    )
+    submitted: list[str] = []
+    earlier: list[str] = []
+    for bundles in _levels([job for job in jobs if not job.finished()]):
+        # Not afterok: one failed stage must not hold back the probes of the others.
+        after = {"dependency": "afterany:" + ":".join(earlier)} if earlier else {}
+        executor.update_parameters(**_parameters(order, options, after))
+        earlier = []
+        for start in range(0, len(bundles), MAX_ARRAY):
+            tasks = [_Task(remote, Path.cwd(), ids) for ids in bundles[start : start + MAX_ARRAY]]
+            try:
+                array = [job.job_id for job in executor.submit_array(tasks)]
+            except submitit.core.utils.FailedJobError as error:
+                before = f" These were submitted before: {', '.join(submitted)}." if submitted else ""
+                raise InputError(
+                    f"Slurm refused the jobs: {str(error).strip()}\nMend that with --slurm KEY=VALUE.{before}"
+                ) from None
+            submitted += array
+            earlier.append(array[0].partition("_")[0])
+    return submitted
+
+
+def _parameters(order: Order, options: Mapping[str, Any], after: Mapping[str, str]) -> dict[str, Any]:
+    """What submitit does not know goes to sbatch as it is."""
+    from submitit.slurm.slurm import _make_sbatch_string
+
+    given = {key: int(value) if str(value).isdecimal() else value for key, value in options.items()}
+    asks_for_gpus = any(key.startswith(("gpus", "gres")) for key in given)
+    gpu = {} if asks_for_gpus or order.workplace.device == "cpu" else {"gpus_per_node": 1}
+    values = DEFAULTS | gpu | given
+    if isinstance(values.get("setup"), str):
+        values["setup"] = [values["setup"]]
+    known = signature(_make_sbatch_string).parameters
+    others = {key: value for key, value in values.items() if key not in known} | {"requeue": True, **after}
+    return {key: value for key, value in values.items() if key in known} | {"additional_parameters": others}
+
+
+def _levels(jobs: Sequence[Job]) -> list[list[tuple[str, ...]]]:
+    """The ids for each task of each array. A stage's seeds on one probe are short, and share a task."""
+    depths: dict[str, int] = {}
+    levels: dict[int, dict[object, dict[str, None]]] = defaultdict(lambda: defaultdict(dict))
+    for job in jobs:
+        depths[job.id] = depths.get(job.requires.id, -1) + 1 if job.requires else 0
+        bundle = (job.identity.probe_of, job.identity.benchmark) if job.identity.probe_of else job.id
+        levels[depths[job.id]][bundle][job.id] = None
+    return [list(map(tuple, levels[depth].values())) for depth in sorted(levels)]
+
+
+@dataclass(frozen=True)
+class _Task:
+    order: Order
+    folder: Path
+    ids: tuple[str, ...]
+
+    def __call__(self) -> None:
+        os.chdir(self.folder)
+        show_messages()
+        plan = self.order.plan()
+        by_id = {job.id: job for job in plan.jobs}
+        if not by_id.keys() >= set(self.ids):
+            raise RunError(
+                "A method, the data or the weights changed after this was submitted. Submit it again."
+            )
+        jobs = [job for run_id in self.ids for job in _with_requirements(by_id[run_id])]
+        # submitit's own handler requeues the job. It gets the signal once the position is saved.
+        requeue = signal.getsignal(signal.SIGUSR2)
+        try:
+            results = self.order.carry_out(plan, jobs, (signal.SIGTERM, signal.SIGUSR2))
+        except Terminated as stop:
+            if stop.number == signal.SIGUSR2 and callable(requeue):
+                requeue(stop.number, None)
+            sys.exit(128 + stop.number)
+        publish(self.order.workplace.out)
+        if failed := [result.error for result in results if result.error]:
+            raise RunError(failed[0])
+
+    def checkpoint(self) -> Any:
+        """submitit requeues after a time-out only what has this."""
+        import submitit
+
+        return submitit.helpers.DelayedSubmission(self)
+
+
+def _with_requirements(job: Job) -> list[Job]:
+    return [*(_with_requirements(job.requires) if job.requires else []), job]

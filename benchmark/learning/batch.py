@@ -1,0 +1,123 @@
+"""What a loss is given: a batch, or with micro-batches or several processes a part of one."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+from torch.nn import functional as F
+
+from clbench.data.images import Indices, Pixels
+from clbench.learning import world
+from clbench.learning.feeding import to_device
+from clbench.learning.lesson import Lesson
+from clbench.learning.randomness import Position, random_at
+from clbench.learning.shares import Share
+from clbench.learning.views import DRAWS_PER_VIEW, View, draw_view
+
+
+class Picture(NamedTuple):
+    pixels: Pixels
+    digest: bytes
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class LabelledBatch:
+    labels: Tensor
+    """Places in the order of arrival, so they index the logits."""
+    classes: range
+    """The classes of the current task."""
+    step: int = 0
+    steps: int = 1
+    """In `fit`, the steps taken so far and in all."""
+    _position: Position = field(repr=False)
+    _share: Share = field(repr=False)
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    @property
+    def whole(self) -> int:
+        """The images in the batch of which this may be a part."""
+        return self._share.whole
+
+    @property
+    def opens_step(self) -> bool:
+        """False for the later micro-batches of a step."""
+        return self._share.together.start == 0
+
+    def random(self, purpose: str) -> np.random.Generator:
+        """A generator that depends only on this batch's position in the run and on `purpose`."""
+        return random_at(*self._position, purpose)
+
+    def gather(self, rows: Tensor) -> Tensor:
+        """From one row for each of these images, those of all processes. Gradients flow back."""
+        share = self._share
+        if not share.is_spread:
+            return rows
+        around = [share.own.start - share.together.start, share.together.stop - share.own.stop]
+        return world.summed(F.pad(rows, [0, 0] * (rows.ndim - 1) + around))
+
+    def to_device(self, values: np.ndarray | Tensor) -> Tensor:
+        """Unlike `Tensor.to`, this does not wait for the GPU."""
+        return to_device(values, self.labels.device)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Batch(LabelledBatch):
+    images: Tensor
+    """Normalised, on the device."""
+    gathered_digests: list[bytes]
+    """The SHA-256 that identifies each image, in the order of `gather`."""
+    extras: dict[str, list[Tensor]] = field(default_factory=dict)
+    """In a draw from `Memory`, what was stored with each image."""
+    extra_sizes: dict[str, int] = field(default_factory=dict)
+    """How many numbers each of `extras` has in the whole draw."""
+    _lesson: Lesson = field(repr=False)
+    _pictures: Sequence[Picture] = field(repr=False)
+    _labels: Indices = field(repr=False)
+    _on_device: Tensor | None = field(repr=False)
+
+    def view(self, view: View, purpose: str) -> Tensor:
+        """The same images under another augmentation. Give independent views different purposes."""
+        lesson = self._lesson
+        lesson.require_open()
+        draws = self.random(f"view {purpose}").random((self.whole, DRAWS_PER_VIEW))[self._share.rows]
+        pixels, digests = [p.pixels for p in self._pictures], [p.digest for p in self._pictures]
+        with lesson.meter.watching(False), lesson.meter.phase("data"):
+            return draw_view(view, pixels, digests, draws, lesson.transform, self._on_device)
+
+
+class Contents(NamedTuple):
+    """A process's own pictures and labels, and the digests of all that are worked on together."""
+
+    pictures: Sequence[Picture]
+    labels: Indices
+    digests: list[bytes]
+    on_device: Tensor | None = None
+
+
+def make_batch(
+    lesson: Lesson, contents: Contents, position: Position, share: Share, *, augment: bool
+) -> Batch:
+    """It touches no shared state, so it can run ahead in another thread."""
+    lesson.require_open()
+    transform, pixels = lesson.transform, [picture.pixels for picture in contents.pictures]
+    if augment:
+        random = random_at(*position, "augmentation")
+        images = transform.augmented(pixels, random, share.own.start, contents.on_device)
+    else:
+        images = transform.plain(pixels)
+    return Batch(
+        images=images,
+        labels=to_device(contents.labels.astype(np.int64), transform.device),
+        classes=lesson.classes,
+        gathered_digests=contents.digests,
+        _lesson=lesson,
+        _position=position,
+        _share=share,
+        _pictures=contents.pictures,
+        _labels=contents.labels,
+        _on_device=contents.on_device,
+    )

@@ -1,0 +1,49 @@
+"""The harness's side of one call of `learn`, shared by a task and the tasks derived from it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+from weakref import WeakSet
+
+from clbench.data.images import ImageSet, Indices
+from clbench.errors import RunError
+from clbench.learning.checkpoints import Checkpoints
+from clbench.learning.frozen import FeatureCache
+from clbench.learning.journal import Journal
+from clbench.learning.meter import Meter
+from clbench.learning.method import Method
+from clbench.learning.transforms import Transform
+
+if TYPE_CHECKING:
+    from clbench.learning.memory import Memory, Offers
+
+
+@dataclass
+class Lesson:
+    method: Method
+    seed: int
+    index: int
+    classes: range
+    transform: Transform
+    meter: Meter
+    checkpoints: Checkpoints
+    feature_cache: FeatureCache
+    journal: Journal
+    micro_batch: int | None = None
+    offers: dict["Memory", "Offers"] = field(default_factory=dict)
+    """What waits to enter each memory until all parts of the batch are done."""
+    filled_memories: WeakSet["Memory"] = field(default_factory=WeakSet)
+    history: Sequence[tuple[ImageSet, Indices]] | None = None
+    """The images and labels of each earlier task, for a method that has declared Need.HISTORY."""
+    history_bytes: int = 0
+    budget: int | None = None
+    """In pretraining, the images that calls of `fit` may still train on."""
+    fit_calls: int = 0
+    closed: bool = False
+
+    def require_open(self) -> None:
+        if self.closed:
+            raise RunError(
+                f"Task {self.index} was used after its learn() returned. Keep statistics in buffers, "
+                "and old images in a clbench.Memory."
+            )

@@ -1,0 +1,75 @@
+"""One pass over images without training: metered, shared among processes, and fed ahead."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from clbench.data.images import Indices
+from clbench.learning import world
+from clbench.learning.feeding import made_ahead
+from clbench.learning.meter import FlopRate, Meter
+from clbench.learning.method import Method
+from clbench.learning.transforms import Transform
+from clbench.progress import progress_bar
+
+# Inference keeps no activations for a backward pass, so it fits more images than a micro-batch.
+INFERENCE_PER_MICRO_BATCH = 4
+
+Made = TypeVar("Made")
+
+
+@contextmanager
+def eval_mode(module: nn.Module) -> Iterator[None]:
+    modes = [(part, part.training) for part in module.modules()]
+    module.eval()
+    try:
+        yield
+    finally:
+        for part, training in modes:
+            part.training = training
+
+
+def inference_batch_size(transform: Transform, micro_batch: int | None = None) -> int:
+    """Small images need large batches, or reading the weights costs more than using them."""
+    usual = 64 if transform.device.type == "cpu" else 256
+    size = usual * max(1, min(8, (64 // transform.pipeline.size) ** 2))
+    return min(size, INFERENCE_PER_MICRO_BATCH * (micro_batch or size))
+
+
+@dataclass(frozen=True)
+class Pass:
+    method: Method
+    meter: Meter
+    device: torch.device
+    title: str
+
+    def over(
+        self,
+        order: Indices,
+        size: int,
+        make: Callable[[Indices], Made],
+        use: Callable[[Made], Tensor],
+        *,
+        overlap: bool,
+    ) -> Iterator[Tensor]:
+        """`use` of this process's batches, in eval mode. `world.interleaved` joins those of all."""
+        own = np.array_split(order, range(size, len(order), size))[world.rank() :: world.size()]
+        images, rate, meter = sum(map(len, own)), FlopRate(), self.meter
+        batches = made_ahead(make, own, self.device, wanted=overlap)
+        with (
+            eval_mode(self.method),
+            self.method.backbone.arithmetic.weights_cast_once(),
+            progress_bar(self.title, images) as advance,
+        ):
+            for positions in own:
+                with meter.watching(False), meter.phase("data"):
+                    batch = next(batches)
+                with meter.charged(len(positions), rate, times=len(order) / images):
+                    output = use(batch)
+                yield output
+                advance(len(positions))

@@ -1,0 +1,105 @@
+"""The fastest settings for a device: precision, layout, compilation and threads."""
+
+import logging
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+
+import torch
+from torch import nn
+
+from clbench.backbones.arithmetic import Arithmetic
+from clbench.cores import usable_cores
+from clbench.errors import InputError
+from clbench.protocol.execution import Execution
+
+# Below this many weights, casting costs a CPU more than bfloat16 saves.
+MIN_WEIGHTS_FOR_CPU_BF16 = 100_000
+# Compiling ViT-B takes about a minute, which a shorter run would not win back.
+MIN_IMAGES_TO_COMPILE = 1_000_000
+
+_DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+log = logging.getLogger(__name__)
+
+
+def has_fast_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+def can_compile(device: torch.device) -> bool:
+    if device.type == "cuda":
+        recent = torch.cuda.get_device_capability(device) >= (7, 0)
+        return (
+            recent and find_spec("triton") is not None and bool(shutil.which("gcc") or shutil.which("clang"))
+        )
+    return device.type == "cpu" and any(map(shutil.which, ("g++", "clang++", "cl")))
+
+
+def check_execution(execution: Execution, device: torch.device) -> None:
+    if execution.precision == "fp16" and device.type != "cuda":
+        raise InputError(
+            f"--precision fp16 is for CUDA cards without bf16. On {device}, use auto, bf16 or fp32."
+        )
+    if execution.compile == "on" and not can_compile(device):
+        needs = "a C++ compiler" if device.type == "cpu" else "a CUDA card, Triton and a C compiler"
+        raise InputError(f"--compile on needs {needs}. Install that, or use --compile off.")
+    if execution.precision == "bf16" and not has_fast_bf16(device):
+        log.warning("%s has no bfloat16 of its own, so --precision bf16 will be slow.", device)
+
+
+def choose_arithmetic(
+    execution: Execution, device: torch.device, weights: int, train_images: int
+) -> Arithmetic:
+    precision = execution.precision
+    if precision == "auto" and device.type == "cuda":
+        precision = "bf16" if has_fast_bf16(device) else "fp16"
+    elif precision == "auto":
+        precision = "bf16" if has_fast_bf16(device) and weights >= MIN_WEIGHTS_FOR_CPU_BF16 else "fp32"
+    repays = device.type == "cuda" and train_images >= MIN_IMAGES_TO_COMPILE and not execution.deterministic
+    compiles = execution.compile == "on" or (execution.compile == "auto" and repays and can_compile(device))
+    return Arithmetic(device.type, _DTYPES[precision], compiles)
+
+
+def lay_out_convolutions(module: nn.Module, layout: torch.memory_format) -> None:
+    for part in module.modules():
+        if isinstance(part, nn.Conv2d):
+            part.weight.data = part.weight.data.contiguous(memory_format=layout)
+
+
+def start_threads() -> None:
+    """Flushing denormals is a switch of each thread, which torch's workers inherit only when they start."""
+    torch.set_flush_denormal(True)
+    torch.ones(2**20).sum()
+    torch.set_flush_denormal(False)
+
+
+@contextmanager
+def tuned_for(device: torch.device, execution: Execution) -> Iterator[None]:
+    """Set torch's global switches, and leave them as they were."""
+    threads, cudnn, matmul = torch.get_num_threads(), torch.backends.cudnn, torch.backends.cuda.matmul
+    before = cudnn.benchmark, cudnn.allow_tf32, matmul.allow_tf32
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    fewer_threads = "OMP_NUM_THREADS" not in os.environ and usable_cores() < threads
+    if fewer_threads:
+        torch.set_num_threads(usable_cores())
+    if execution.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+    # TF32 would round the statistics and solves that follow the backbone.
+    cudnn.benchmark, cudnn.allow_tf32, matmul.allow_tf32 = not execution.deterministic, False, False
+    # Fisher diagonals and momenta decay into denormals, on which a CPU is many times slower.
+    torch.set_flush_denormal(device.type == "cpu")
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(False)
+        cudnn.benchmark, cudnn.allow_tf32, matmul.allow_tf32 = before
+        if execution.deterministic:
+            torch.use_deterministic_algorithms(deterministic)
+        if fewer_threads:
+            torch.set_num_threads(threads)

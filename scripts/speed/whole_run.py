@@ -1,0 +1,90 @@
+"""One SLCA run beside its floor and a plain loop."""
+
+import subprocess
+import sys
+from argparse import Namespace
+from functools import partial
+from pathlib import Path
+
+from floor import measure_floor
+from plain_loop import PlainLoop
+from workload import benchmark_for, seconds_of
+
+import clbench
+from clbench.cli.output import print_table
+from clbench.protocol.execution import Execution
+from clbench.runner.hardware import choose_arithmetic, tuned_for
+from clbench.runner.plan import Workplace, prepare
+from clbench.runner.request import Target
+
+SEED = 1993
+PHASES = {
+    "data": "Data",
+    "training": "Training",
+    "passes": "Class features",
+    "method": "Alignment",
+    "evaluation": "Evaluation",
+    "saving": "Saving",
+}
+
+
+def measure(options: Namespace, folder: Path) -> None:
+    benchmark, root = benchmark_for(options, folder), options.data_root or folder
+    execution = Execution(precision=options.precision, compile=options.compile)
+    plan = prepare("slca", Target(benchmark=benchmark), Workplace(root, folder / "runs", options.device))
+    job, device = plan.add(plan.setups[0], plan.methods[0], {}, SEED), plan.device
+    # Decodes the images, so that the timed command finds the data cache warm.
+    plan.check()
+
+    command = [sys.executable, "-m", "clbench", "run", "--method", "slca", "--benchmark", benchmark]
+    command += [
+        "--seeds",
+        str(SEED),
+        "--no-reference",
+        "--data-root",
+        str(root),
+        "--out",
+        str(folder / "runs"),
+    ]
+    command += ["--device", str(device), "--precision", options.precision, "--compile", options.compile]
+    whole = seconds_of(partial(subprocess.run, command, check=True, stdout=subprocess.DEVNULL), device)
+    result = clbench.read_result(next((folder / "runs").rglob("result.json")))
+    cost, where = result.cost, result.environment
+
+    weights = sum(parameter.numel() for parameter in job.build_backbone().parameters())
+    arithmetic = choose_arithmetic(execution, device, weights, cost.train_images)
+    with tuned_for(device, execution):
+        floor = measure_floor(job, device, arithmetic, cost.train_images, cost.inference_images)
+    of_features = len(job.stream.train) / cost.inference_images
+    columns = {
+        "clbench": {name: cost.phases.get(name, 0.0) for name in PHASES},
+        "Floor": {
+            "training": floor.training,
+            "passes": floor.inference * of_features,
+            "evaluation": floor.inference * (1 - of_features),
+        },
+    }
+    if not options.skip_plain:
+        columns["Plain loop"] = PlainLoop(job, device).run(folder)
+    totals = {name: sum(phases.values()) for name, phases in columns.items()}
+    rest, totals["clbench"] = whole - totals["clbench"], whole
+
+    print(
+        f"slca on {result.benchmark}, {result.backbone} at {result.input['image_size']} px: Last-Acc {result.score:.1f}"
+    )
+    print(f"{where.hardware}, {where.threads} threads, {where.precision}{', compiled' * where.compiled}")
+    print(
+        f"{cost.train_images:,} training and {cost.inference_images:,} inference images. Floor: {floor.layouts}"
+    )
+    rows = [
+        [title, *(f"{phases[name]:.1f}" if name in phases else "" for phases in columns.values())]
+        for name, title in PHASES.items()
+    ]
+    rows.append(["Start-up and page", f"{rest:.1f}"])
+    rows.append(["Whole", *(f"{total:.1f}" for total in totals.values())])
+    rows.append(["Over the floor", *(f"{total / totals['Floor']:.2f}" for total in totals.values())])
+    training = {name: phases["training"] + phases.get("data", 0) for name, phases in columns.items()}
+    rows.append(
+        ["Training images/s", *(f"{cost.train_images / seconds:.0f}" for seconds in training.values())]
+    )
+    print_table(["Seconds", *columns], rows, numbers=list(columns))
