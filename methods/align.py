@@ -4,7 +4,7 @@ The defaults are those of the authors' code, which produced their tables; docs/m
 that departs from their paper.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal
 
 import torch
@@ -35,9 +35,14 @@ def normalised(logits: Tensor, task_sizes: Sequence[int], settings: Alignment) -
     """The paper divides by the norm of all logits; the authors' code by the mean of each task's norm."""
     if settings.logit_norm == "none":
         return logits
-    parts = logits.split(list(task_sizes), dim=1) if settings.logit_norm == "per-task" else [logits]
-    norms = torch.stack([torch.linalg.vector_norm(part, dim=1) for part in parts], dim=1) + NORM_EPSILON
-    return logits / (settings.tau * norms.mean(dim=1, keepdim=True))
+    sizes = list(task_sizes) if settings.logit_norm == "per-task" else [logits.shape[1]]
+    if len(set(sizes)) == 1:
+        norms = torch.linalg.vector_norm(logits.unflatten(1, (len(sizes), -1)), dim=2)
+    else:
+        norms = torch.stack(
+            [torch.linalg.vector_norm(part, dim=1) for part in logits.split(sizes, dim=1)], dim=1
+        )
+    return logits / (settings.tau * (norms + NORM_EPSILON).mean(dim=1, keepdim=True))
 
 
 def mean_scales(task_sizes: Sequence[int], shrink: float) -> Tensor:
@@ -47,18 +52,22 @@ def mean_scales(task_sizes: Sequence[int], shrink: float) -> Tensor:
 
 
 def align(
-    head: LinearHead, gaussians: ClassGaussians, settings: Alignment, generator: torch.Generator
+    head: LinearHead,
+    gaussians: ClassGaussians,
+    settings: Alignment,
+    generator: torch.Generator,
+    repeating: Callable[[Iterable[Any]], Iterator[Any]] = iter,
 ) -> None:
     optimizer = torch.optim.SGD(
         head.parameters(), lr=settings.lr, momentum=settings.momentum, weight_decay=settings.weight_decay
     )
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, settings.epochs)
     scales = mean_scales(head.task_sizes, settings.mean_shrink)
-    for _ in range(settings.epochs):
+    for _ in repeating(range(settings.epochs)):
         features = gaussians.sample(settings.samples, scales, generator).flatten(0, 1)
         order = torch.randperm(len(features), generator=generator).to(features.device)
-        for rows in order.split(settings.samples):
-            logits = normalised(head(features[rows]), head.task_sizes, settings)
+        for rows in repeating(order.split(settings.samples)):
+            logits = normalised(head(features.index_select(0, rows)), head.task_sizes, settings)
             F.cross_entropy(logits, rows // settings.samples).backward()
             optimizer.step()
             optimizer.zero_grad()
@@ -111,7 +120,7 @@ def Aligned(base: type[Method]) -> type[Method]:
             # Every alignment starts from the unaligned head, and never feeds later training.
             self.head.assign(*self.learner.head.as_linear(), self.learner.head.task_sizes)
             if task.index > 0:
-                align(self.head, self.gaussians, self.config.align, task.generator("align"))
+                align(self.head, self.gaussians, self.config.align, task.generator("align"), task.repeating)
 
     AlignedMethod.__name__ = f"Aligned{base.__name__}"
     return AlignedMethod

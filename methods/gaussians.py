@@ -48,14 +48,16 @@ class ClassGaussians(nn.Module):
         def noise(*shape: int) -> Tensor:
             return torch.randn(shape, generator=generator, device=generator.device).to(self.means.device)
 
-        samples = noise(len(self.means), count, self.means.shape[1])
+        means = (self.means * mean_scales.to(self.means)[:, None])[:, None]
         if self.diagonal:
-            samples *= (self.factors.square() + self.jitter).sqrt()[:, None]
-        else:
-            samples *= math.sqrt(self.jitter)
-            for of_class, factor in zip(samples, self.factors.split(self.ranks), strict=True):
-                of_class += noise(count, len(factor)) @ factor
-        return samples.add_((self.means * mean_scales.to(self.means)[:, None])[:, None])
+            spreads = (self.factors.square() + self.jitter).sqrt()[:, None]
+            return noise(len(means), count, means.shape[2]).mul_(spreads).add_(means)
+        # The classes share one draw of the jitter, which would otherwise be most of the time. Each class's
+        # samples are still independent, and have exactly its distribution.
+        samples = means + math.sqrt(self.jitter) * noise(count, means.shape[2])
+        for of_class, factor in zip(samples, self.factors.split(self.ranks), strict=True):
+            of_class.add_(noise(count, len(factor)) @ factor)
+        return samples
 
     def get_extra_state(self) -> list[int]:
         return list(self.ranks)

@@ -101,8 +101,8 @@ class FeatureCache:
     def require_unchanged(self, backbone: nn.Module) -> None:
         if self.fixed_weights and self.fixed_weights != digest(backbone.state_dict()):
             raise RunError(
-                "The method declares `trains_backbone = False`, but its backbone has changed, or its embed is "
-                "not Frozen(self.backbone)."
+                "The method declares `trains_backbone = False`, but its backbone has changed, or its embed "
+                "is not Frozen(self.backbone)."
             )
 
     def _key(self, backbone: nn.Module, view: int | None) -> str:

@@ -69,6 +69,7 @@ class Meter:
         self._phase, self._phase_started = "start", self._started
         self._watcher = _FlopWatcher(self)
         self._watching = False
+        self._scopes: list[object] = []
 
     @property
     def seconds(self) -> float:
@@ -96,12 +97,16 @@ class Meter:
 
     @contextmanager
     def watching(self, wanted: bool = True) -> Iterator[None]:
-        before = self._watching
+        before, scope = self._watching, object()
+        self._scopes.append(scope)
         self._switch(wanted)
         try:
             yield
         finally:
-            self._switch(before)
+            # A generator that an error left behind ends late, when an outer scope has already cleaned up.
+            if scope in self._scopes:
+                del self._scopes[self._scopes.index(scope) :]
+                self._switch(before)
 
     @contextmanager
     def charged(

@@ -36,8 +36,8 @@ def eval_mode(module: nn.Module) -> Iterator[None]:
 
 def inference_batch_size(transform: Transform, micro_batch: int | None = None) -> int:
     """Small images need large batches, or reading the weights costs more than using them."""
-    usual = 64 if transform.device.type == "cpu" else 256
-    size = usual * max(1, min(8, (64 // transform.pipeline.size) ** 2))
+    usual = 32 if transform.device.type == "cpu" else 256
+    size = usual * max(1, min(16, 160**2 // transform.pipeline.size**2))
     return min(size, INFERENCE_PER_MICRO_BATCH * (micro_batch or size))
 
 

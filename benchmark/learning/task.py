@@ -1,8 +1,8 @@
 """What a method gets to learn from: training data only, and only while `learn` runs."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from clbench.learning.batch import Batch, Contents, Picture, make_batch
 from clbench.learning.feeding import overlaps, resident, to_device
 from clbench.learning.frozen import frozen_embed
 from clbench.learning.lesson import Lesson
+from clbench.learning.meter import FlopRate
 from clbench.learning.passes import Pass, inference_batch_size
 from clbench.learning.randomness import Position, seed_at
 from clbench.learning.shares import Share
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from clbench.learning.memory import Memory
 
 Selection = Sequence[int] | np.ndarray | Tensor
+Item = TypeVar("Item")
 
 
 class Task:
@@ -99,6 +101,14 @@ class Task:
             )
         assert total is not None
         return total
+
+    def repeating(self, items: Iterable[Item]) -> Iterator[Item]:
+        """For a loop of your own whose turns all cost the same. Counting arithmetic is slow, so only the
+        first turn is counted, and the others are charged alike."""
+        rate = FlopRate()
+        for item in items:
+            with self._lesson.meter.charged(1, rate):
+                yield item
 
     def select(self, which: Selection) -> "Task":
         """The task cut down to these positions, or to a boolean mask. Images keep their order."""

@@ -38,7 +38,6 @@ class Transform:
         self.device = device
         self._mean = torch.tensor(pipeline.mean, device=device).view(3, 1, 1) * 255
         self._std = torch.tensor(pipeline.std, device=device).view(3, 1, 1) * 255
-        self.layout = torch.channels_last
 
     def plain(self, pixels: Sequence[Pixels]) -> Tensor:
         """The test transform: resize the shorter side, then crop the centre."""
@@ -65,7 +64,7 @@ class Transform:
         return self.normalised(images)
 
     def normalised(self, images: Tensor) -> Tensor:
-        return images.sub_(self._mean).div_(self._std).contiguous(memory_format=self.layout)
+        return images.sub_(self._mean).div_(self._std).contiguous(memory_format=torch.channels_last)
 
     def _centre_crop(self, height: int, width: int) -> tuple[Span, Span]:
         size = self.pipeline.size

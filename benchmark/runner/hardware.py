@@ -1,7 +1,9 @@
 """The fastest settings for a device: precision, layout, compilation and threads."""
 
+import ctypes
 import logging
 import os
+import platform
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +13,8 @@ import torch
 from torch import nn
 
 from clbench.backbones.arithmetic import Arithmetic
+from clbench.backbones.model import Backbone
+from clbench.backbones.small_maps import speed_up_small_maps
 from clbench.cores import usable_cores
 from clbench.errors import InputError
 from clbench.protocol.execution import Execution
@@ -20,6 +24,7 @@ MIN_WEIGHTS_FOR_CPU_BF16 = 100_000
 # Compiling ViT-B takes about a minute, which a shorter run would not win back.
 MIN_IMAGES_TO_COMPILE = 1_000_000
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 log = logging.getLogger(__name__)
@@ -65,10 +70,23 @@ def choose_arithmetic(
     return Arithmetic(device.type, _DTYPES[precision], compiles)
 
 
-def lay_out_convolutions(module: nn.Module, layout: torch.memory_format) -> None:
+def prepare_network(module: nn.Module, arithmetic: Arithmetic) -> None:
+    """Channels-last, as the transform gives the images, and every backbone within at this precision."""
     for part in module.modules():
         if isinstance(part, nn.Conv2d):
-            part.weight.data = part.weight.data.contiguous(memory_format=layout)
+            part.weight.data = part.weight.data.contiguous(memory_format=torch.channels_last)
+        elif isinstance(part, Backbone):
+            part.arithmetic = arithmetic
+    if arithmetic.device_type == "cpu" and arithmetic.dtype == torch.bfloat16:
+        speed_up_small_maps(module)
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands large blocks back to the system at once, so every step would fault its tensors in anew."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
+        mallopt(_M_TRIM_THRESHOLD, 512 * 2**20)
 
 
 def start_threads() -> None:
@@ -92,6 +110,8 @@ def tuned_for(device: torch.device, execution: Execution) -> Iterator[None]:
         torch.use_deterministic_algorithms(True)
     # TF32 would round the statistics and solves that follow the backbone.
     cudnn.benchmark, cudnn.allow_tf32, matmul.allow_tf32 = not execution.deterministic, False, False
+    if device.type == "cpu":
+        _keep_freed_memory()
     # Fisher diagonals and momenta decay into denormals, on which a CPU is many times slower.
     torch.set_flush_denormal(device.type == "cpu")
     try:

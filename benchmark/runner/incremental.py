@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from clbench.backbones.model import Backbone
 from clbench.data.images import ImageSet, Indices
 from clbench.files import fingerprint
 from clbench.learning.checkpoints import Checkpoints
@@ -28,7 +27,7 @@ from clbench.results.metrics import accuracy_matrix, summarise
 from clbench.results.store import NOT_SEEN, write_predictions
 from clbench.runner.environment import peak_memory
 from clbench.runner.evaluate import is_batch_independent, logits_for, predict
-from clbench.runner.hardware import choose_arithmetic, lay_out_convolutions
+from clbench.runner.hardware import choose_arithmetic, prepare_network
 from clbench.runner.job import Job
 
 BATCH_CHECK_IMAGES = 16
@@ -90,10 +89,7 @@ class IncrementalRun:
         """On the device, in its layout and at its precision."""
         weights = sum(parameter.numel() for parameter in method.backbone.parameters())
         arithmetic = choose_arithmetic(self.job.setup.execution, self.device, weights, self._planned_images())
-        for part in method.to(self.device).modules():
-            if isinstance(part, Backbone):
-                part.arithmetic = arithmetic
-        lay_out_convolutions(method, self.transform.layout)
+        prepare_network(method.to(self.device), arithmetic)
         return method
 
     def _planned_images(self) -> int:

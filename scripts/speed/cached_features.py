@@ -23,7 +23,5 @@ def measure(options: Namespace, folder: Path) -> None:
         )
     first, second = (result.cost.seconds - result.cost.phases["start"] for result in report.results)
     building = report.results[1].cost.phases["start"]
-    print(
-        f"ncm on {report.results[0].benchmark}, without start-up (building the network takes {building:.2f} s)"
-    )
+    print(f"ncm on {report.results[0].benchmark}, without start-up (building the network: {building:.2f} s)")
     print(f"First seed {first:.2f} s, second {second:.2f} s: {first / second:.1f} times faster")

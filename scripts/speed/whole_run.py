@@ -69,13 +69,11 @@ def measure(options: Namespace, folder: Path) -> None:
     totals = {name: sum(phases.values()) for name, phases in columns.items()}
     rest, totals["clbench"] = whole - totals["clbench"], whole
 
-    print(
-        f"slca on {result.benchmark}, {result.backbone} at {result.input['image_size']} px: Last-Acc {result.score:.1f}"
-    )
+    print(f"slca on {result.benchmark}, {result.backbone} at {result.input['image_size']} px")
     print(f"{where.hardware}, {where.threads} threads, {where.precision}{', compiled' * where.compiled}")
-    print(
-        f"{cost.train_images:,} training and {cost.inference_images:,} inference images. Floor: {floor.layouts}"
-    )
+    print(f"Last-Acc {result.score:.1f}")
+    print(f"{cost.train_images:,} training and {cost.inference_images:,} inference images")
+    print(f"Floor: {floor.layouts}")
     rows = [
         [title, *(f"{phases[name]:.1f}" if name in phases else "" for phases in columns.values())]
         for name, title in PHASES.items()

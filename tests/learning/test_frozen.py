@@ -28,7 +28,7 @@ def test_another_class_order_embeds_nothing_and_is_charged_the_same(lab, embedde
 
 
 def test_other_weights_or_inputs_miss(lab):
-    run = lab.start("ncm")
+    run = lab.start("ranpac")
     before, _ = open_task(run, 0).features()
     with torch.no_grad():
         next(run.method.backbone.parameters()).mul_(2)
