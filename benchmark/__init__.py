@@ -10,13 +10,16 @@ if TYPE_CHECKING:
     from clbench.api.analyze import Analysis, analyze
     from clbench.api.check import check
     from clbench.api.data import check_data, fetch_data
-    from clbench.api.leaderboard import build_leaderboard
+    from clbench.api.leaderboard import build_leaderboard, export_table, leaderboard_frame
     from clbench.api.listing import list_add_ons, list_backbones, list_benchmarks, list_methods, list_suites
     from clbench.api.new_method import new_method
     from clbench.api.run import Report, run
-    from clbench.api.status import Cell, status
+    from clbench.api.status import status
+    from clbench.api.submit import submit
     from clbench.api.tune import Tuning, tune
+    from clbench.api.verify import verify
     from clbench.backbones.model import Backbone
+    from clbench.entries.verify import Verification
     from clbench.errors import InputError, RunError
     from clbench.learning.batch import Batch
     from clbench.learning.embedded import EmbeddedTask, FeatureBatch
@@ -30,6 +33,7 @@ if TYPE_CHECKING:
     from clbench.learning.views import View
     from clbench.protocol.benchmark import Benchmark
     from clbench.protocol.settings import Recipe, ScratchRecipe, Settings, Training, from_recipe
+    from clbench.results.board import Cell
     from clbench.results.schema import Result
     from clbench.results.store import read_predictions, read_result
 
@@ -37,13 +41,16 @@ _MODULES = {
     "api.analyze": ["Analysis", "analyze"],
     "api.check": ["check"],
     "api.data": ["check_data", "fetch_data"],
-    "api.leaderboard": ["build_leaderboard"],
+    "api.leaderboard": ["build_leaderboard", "export_table", "leaderboard_frame"],
     "api.listing": ["list_add_ons", "list_backbones", "list_benchmarks", "list_methods", "list_suites"],
     "api.new_method": ["new_method"],
     "api.run": ["Report", "run"],
-    "api.status": ["Cell", "status"],
+    "api.status": ["status"],
+    "api.submit": ["submit"],
     "api.tune": ["Tuning", "tune"],
+    "api.verify": ["verify"],
     "backbones.model": ["Backbone"],
+    "entries.verify": ["Verification"],
     "errors": ["InputError", "RunError"],
     "learning.batch": ["Batch"],
     "learning.embedded": ["EmbeddedTask", "FeatureBatch"],
@@ -57,6 +64,7 @@ _MODULES = {
     "learning.views": ["View"],
     "protocol.benchmark": ["Benchmark"],
     "protocol.settings": ["Recipe", "ScratchRecipe", "Settings", "Training", "from_recipe"],
+    "results.board": ["Cell"],
     "results.schema": ["Result"],
     "results.store": ["read_predictions", "read_result"],
 }

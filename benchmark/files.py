@@ -25,14 +25,15 @@ def data_root(given: str | Path | None = None) -> Path:
 
 
 @contextmanager
-def atomic_path(target: Path) -> Iterator[Path]:
-    """Yield a temporary path that replaces `target` only once it is whole and on disk."""
+def atomic_path(target: Path, *, durable: bool = True) -> Iterator[Path]:
+    """Yield a temporary path that replaces `target` only once it is whole and, if `durable`, on disk."""
     target.parent.mkdir(parents=True, exist_ok=True)
     temporary = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.tmp")
     try:
         yield temporary
-        with temporary.open("rb+") as file:
-            os.fsync(file.fileno())
+        if durable:
+            with temporary.open("rb+") as file:
+                os.fsync(file.fileno())
         _replace(temporary, target)
     finally:
         temporary.unlink(missing_ok=True)
@@ -48,8 +49,8 @@ def _replace(source: Path, target: Path) -> None:
     source.replace(target)
 
 
-def write_text(target: Path, text: str) -> None:
-    with atomic_path(target) as temporary:
+def write_text(target: Path, text: str, *, durable: bool = True) -> None:
+    with atomic_path(target, durable=durable) as temporary:
         temporary.write_text(text, encoding="utf-8")
 
 

@@ -4,18 +4,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
-
 from clbench.leaderboard.pages import write_page
 from clbench.leaderboard.plots import lines_over_tasks
-from clbench.leaderboard.tables import GAP
+from clbench.leaderboard.table import GAP, Table
 from clbench.results.analysis import Study
 from clbench.results.ranking import describe_settings
 
 _COLUMNS = ["Features", "Last-Acc", "Linear probe", "CKA to pre-trained", "CKA to joint"]
 
 
-def analysis_table(study: Study) -> pd.DataFrame:
+def analysis_table(study: Study) -> Table:
     """Each method after its last task."""
     rows = [
         ["pre-trained", GAP, f"{study.pretrained_probe:.1f}", GAP, f"{study.joint.cka_to_pretrained[-1]:.3f}"]
@@ -24,7 +22,9 @@ def analysis_table(study: Study) -> pd.DataFrame:
         accuracies = [f"{values[-1]:.1f}" for values in (run.accuracy, run.probe)]
         similarities = [f"{values[-1]:.3f}" for values in (run.cka_to_pretrained, run.cka_to_joint)]
         rows.append([run.method, *accuracies, *similarities])
-    return pd.DataFrame(rows, columns=_COLUMNS)
+    return Table.of(
+        f"analysis-{study.benchmark}", (dict(zip(_COLUMNS, row, strict=True)) for row in rows), ["Features"]
+    )
 
 
 def write_analysis(studies: Sequence[Study], path: Path) -> Path:

@@ -1,25 +1,74 @@
-"""Writes a page and the script it needs, so that it works from disk with no network."""
+"""Writes pages and the files they need, so that they work from disk with no network."""
 
+from collections.abc import Mapping
+from contextlib import suppress
+from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
-from plotly.offline import get_plotlyjs, get_plotlyjs_version
 
 from clbench.files import write_text
+from clbench.leaderboard.export import FORMATS
+from clbench.leaderboard.table import Table, page_of
+
+_TEMPLATE_FOLDER = Path(__file__).parent / "templates"
+_ASSETS = ("style.css", "site.js")
+_LIST_OF_PAGES = ".pages"
+
+
+def _downloads(table: Table) -> list[tuple[str, str, str]]:
+    return [
+        (
+            kind.title,
+            f"{table.name}.{kind.suffix}",
+            "data:text/plain;charset=utf-8," + quote(kind.render(table)),
+        )
+        for kind in FORMATS.values()
+    ]
+
 
 _TEMPLATES = Environment(
-    loader=FileSystemLoader(Path(__file__).parent / "templates"),
+    loader=FileSystemLoader(_TEMPLATE_FOLDER),
     autoescape=True,
     undefined=StrictUndefined,
     trim_blocks=True,
     lstrip_blocks=True,
 )
+_TEMPLATES.globals |= {"page_of": page_of, "downloads": _downloads}
 
 
 def write_page(path: Path, template: str, **content: Any) -> Path:
-    script = path.with_name(f"plotly-{get_plotlyjs_version()}.min.js")
-    if not script.exists():
-        write_text(script, get_plotlyjs())
-    write_text(path, _TEMPLATES.get_template(template).render(plotly=script.name, **content))
+    _write(path, template, _write_assets(path.parent), content)
     return path
+
+
+def write_pages(folder: Path, pages: Mapping[str, tuple[str, dict[str, Any]]]) -> None:
+    """Pages that an earlier call wrote and this one does not are removed. No other file is."""
+    plotly = _write_assets(folder)
+    for name, (template, content) in pages.items():
+        _write(folder / name, template, plotly, content)
+    with suppress(OSError, ValueError):
+        earlier = set((folder / _LIST_OF_PAGES).read_text(encoding="utf-8").split())
+        for stale in (path for path in folder.glob("*.html") if path.name in earlier - pages.keys()):
+            stale.unlink()
+    write_text(folder / _LIST_OF_PAGES, "\n".join(pages), durable=False)
+
+
+def _write(path: Path, template: str, plotly: str, content: Mapping[str, Any]) -> None:
+    write_text(path, _TEMPLATES.get_template(template).render(plotly=plotly, **content), durable=False)
+
+
+def _write_assets(folder: Path) -> str:
+    """Returns the name of plotly's script."""
+    for name in _ASSETS:
+        write_text(folder / name, (_TEMPLATE_FOLDER / name).read_text(encoding="utf-8"), durable=False)
+    script, library = folder / f"plotly-{version('plotly')}.min.js", find_spec("plotly")
+    if not script.exists():
+        assert library is not None
+        # Read from where it lies, because importing plotly would take longer than the whole site.
+        source = Path(str(library.origin)).parent / "package_data" / "plotly.min.js"
+        write_text(script, source.read_text(encoding="utf-8"))
+    return script.name

@@ -10,20 +10,24 @@ from clbench.results.pretraining import Comparison, Point
 from clbench.results.probes import FROZEN, SuiteSummary, group_names
 
 
-def pretraining_section(comparison: Comparison) -> dict[str, Any]:
+def pretraining_section(comparison: Comparison, name: str) -> dict[str, Any]:
     return {
         "comparison": comparison,
-        "table": tables.strategy_table(comparison),
+        "run": comparison.example,
+        "table": tables.strategy_table(comparison, name),
         "notes": tables.strategy_notes(comparison),
         "plots": {
-            name: _plot(comparison, partial(Point.accuracy, part=part), "Accuracy (%)")
-            for name, part in tables.PARTS.items()
+            title: _plot(comparison, partial(Point.accuracy, part=part), "Accuracy (%)")
+            for title, part in tables.PARTS.items()
         },
-        "measurements": [_measurement(comparison, name) for name in comparison.measurements],
+        "measurements": [
+            _measurement(comparison, measured_by, f"{name}-probes-{number}")
+            for number, measured_by in enumerate(comparison.measurements, 1)
+        ],
     }
 
 
-def suite_section(summary: SuiteSummary) -> dict[str, Any]:
+def suite_section(summary: SuiteSummary, name: str) -> dict[str, Any]:
     bars = {
         label.replace(FROZEN, "frozen"): {
             task: row.tasks[task].accuracy for task in summary.groups if task in row.tasks
@@ -33,12 +37,12 @@ def suite_section(summary: SuiteSummary) -> dict[str, Any]:
     bars |= {"scratch (reference)": dict(summary.scratch)} if summary.scratch else {}
     return {
         "summary": summary,
-        "table": tables.suite_table(summary),
+        "table": tables.suite_table(summary, name),
         "plot": bars_by_task(bars, "Accuracy (%)"),
     }
 
 
-def _measurement(comparison: Comparison, measured_by: str) -> dict[str, Any]:
+def _measurement(comparison: Comparison, measured_by: str, table_name: str) -> dict[str, Any]:
     def plots(names: list[str]) -> dict[str, Any]:
         found = {
             name: _plot(comparison, partial(_relative, measured_by, name), "Relative to scratch (%)")
@@ -48,8 +52,8 @@ def _measurement(comparison: Comparison, measured_by: str) -> dict[str, Any]:
 
     return {
         "name": measured_by,
-        "groups": tables.group_table(comparison, measured_by),
-        "tasks": tables.task_table(comparison, measured_by),
+        "groups": tables.group_table(comparison, measured_by, table_name),
+        "tasks": tables.task_table(comparison, measured_by, f"{table_name}-each"),
         "note": tables.denominator_note(comparison, measured_by),
         "group_plots": plots(group_names(comparison.example.probe_groups)),
         "task_plots": plots(comparison.tasks(measured_by)),

@@ -2,33 +2,30 @@
 
 from collections.abc import Sequence
 
-import pandas as pd
-
-from clbench.leaderboard.tables import GAP, as_relative, mean_and_spread, scaled
+from clbench.leaderboard.table import GAP, Table
+from clbench.leaderboard.tables import as_both, as_interval, as_relative, scaled
+from clbench.results.intervals import interval
 from clbench.results.pretraining import Comparison, Point
 from clbench.results.probes import ProbeScores, SuiteSummary, group_names
-from clbench.results.ranking import mean_and_deviation
 
-TEXT_COLUMNS = ("Method", "Strategy", "Objective")
+TEXT_COLUMNS = ("Method", "Strategy", "Objective", "Checked")
 PARTS = {"A's classes": "a", "B's classes": "b", "All classes": "all"}
 
 
-def strategy_table(comparison: Comparison) -> pd.DataFrame:
+def strategy_table(comparison: Comparison, name: str = "") -> Table:
     def row(point: Point) -> dict[str, str]:
         gain = comparison.gain_over_retraining(point)
         return {
             **_names(point),
             "Sees": point.stage.data,
-            **{
-                name: mean_and_spread(mean_and_deviation(point.accuracies(part)))
-                for name, part in PARTS.items()
-            },
+            **{title: as_interval(interval(point.accuracies(part))) for title, part in PARTS.items()},
             "vs. retraining": GAP if gain is None else f"{gain:+.1f}",
-            "Seeds": " ".join(str(run.seed) for run in point.runs),
+            "Seeds": str(len(point.runs)),
             "Compute": scaled(point.runs[0].cost.flops, "FLOP"),
+            "Checked": point.runs[0].origin.trust,
         }
 
-    return pd.DataFrame(map(row, comparison.points))
+    return Table.of(name, (map(row, comparison.points)), TEXT_COLUMNS)
 
 
 def strategy_notes(comparison: Comparison) -> list[str]:
@@ -42,17 +39,24 @@ def strategy_notes(comparison: Comparison) -> list[str]:
     return [*notes, *remarks]
 
 
-def group_table(comparison: Comparison, measured_by: str) -> pd.DataFrame:
+def group_table(comparison: Comparison, measured_by: str, name: str = "") -> Table:
     names = group_names(comparison.example.probe_groups)
     points = [point for point in comparison.points if measured_by in point.probes]
-    return pd.DataFrame(_names(point) | _groups(point.probes[measured_by], names) for point in points)
+    return Table.of(
+        name, (_names(point) | _groups(point.probes[measured_by], names) for point in points), TEXT_COLUMNS
+    )
 
 
-def task_table(comparison: Comparison, measured_by: str) -> pd.DataFrame:
+def task_table(comparison: Comparison, measured_by: str, name: str = "") -> Table:
     tasks = comparison.tasks(measured_by)
     points = [point for point in comparison.points if measured_by in point.probes]
-    return pd.DataFrame(
-        _names(point) | {task: _task(point.probes[measured_by], task) for task in tasks} for point in points
+    return Table.of(
+        name,
+        (
+            _names(point) | {task: as_both(point.probes[measured_by].tasks.get(task)) for task in tasks}
+            for point in points
+        ),
+        TEXT_COLUMNS,
     )
 
 
@@ -70,11 +74,19 @@ def denominator_note(comparison: Comparison, measured_by: str) -> str:
     return f"Relative to training on each probe from scratch: {listed}."
 
 
-def suite_table(summary: SuiteSummary) -> pd.DataFrame:
+def suite_table(summary: SuiteSummary, name: str = "") -> Table:
     names = group_names(summary.groups)
-    return pd.DataFrame(
-        {"Method": label, **_groups(scores, names), "Tasks": f"{len(scores.tasks)} of {len(summary.groups)}"}
-        for label, scores in summary.rows.items()
+    return Table.of(
+        name,
+        (
+            {
+                "Method": label,
+                **_groups(scores, names),
+                "Tasks": f"{len(scores.tasks)} of {len(summary.groups)}",
+            }
+            for label, scores in summary.rows.items()
+        ),
+        TEXT_COLUMNS,
     )
 
 
@@ -84,9 +96,3 @@ def _names(point: Point) -> dict[str, str]:
 
 def _groups(scores: ProbeScores, names: Sequence[str]) -> dict[str, str]:
     return {name: as_relative(scores.relative(name)) for name in names}
-
-
-def _task(scores: ProbeScores, task: str) -> str:
-    if task not in scores.tasks:
-        return GAP
-    return f"{as_relative(scores.relative(task))} ({scores.tasks[task].accuracy:.1f})"

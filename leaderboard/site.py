@@ -1,53 +1,197 @@
-"""The leaderboard page."""
+"""The site: an overview, and a page for each suite, benchmark and method."""
 
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from clbench.leaderboard.pages import write_page
-from clbench.leaderboard.plots import lines_over_tasks
+from clbench.leaderboard import published
+from clbench.leaderboard.pages import write_pages
 from clbench.leaderboard.probe_sections import pretraining_section, suite_section
-from clbench.leaderboard.probe_tables import TEXT_COLUMNS
-from clbench.leaderboard.tables import ranking_notes, ranking_table
+from clbench.leaderboard.sections import Section, ranking_section, row_section, standings_section
+from clbench.leaderboard.table import Table, page_of, slug
+from clbench.protocol.registry import Suite, benchmarks, suites
 from clbench.results.pretraining import compare_strategies
 from clbench.results.probes import summarise_probe_suites
-from clbench.results.ranking import Ranking, rank
+from clbench.results.ranking import Entry, Ranking, rank
 from clbench.results.schema import Result
+from clbench.results.standings import standings
+
+Page = tuple[str, dict[str, Any]]
+
+_METHODS_TO_FILL = {
+    "class-incremental": "slca",
+    "task-incremental": "linear",
+    "probe": "finetune",
+    "pretraining": "continual,warm-start,retrain",
+}
 
 
-def write_site(results: Sequence[Result], folder: Path) -> Path:
-    comparisons = list(map(pretraining_section, compare_strategies(results)))
-    sections = [
-        _section(ranking) for ranking in rank(results) if not (comparisons and _only_a_denominator(ranking))
-    ]
-    failed = [result for result in results if result.status == "failed"]
-    return write_page(
-        folder / "index.html",
-        "leaderboard.html",
-        sections=sections,
-        comparisons=comparisons,
-        summaries=list(map(suite_section, summarise_probe_suites(results))),
-        text_columns=TEXT_COLUMNS,
-        failed=failed,
-    )
+class Leaderboard:
+    def __init__(self, results: Sequence[Result], metadata: Mapping[str, Any] | None = None) -> None:
+        self.results, self.metadata, self.registered = results, metadata or {}, benchmarks()
+        self.rankings = rank(results)
+        self._names: Counter[str] = Counter()
+
+    def pages(self, problems: Sequence[str] = ()) -> dict[str, Page]:
+        """By file name: the template, and what fills it."""
+        overview = {
+            "suites": self._suites,
+            "others": [
+                page
+                for page in self._benchmarks.values()
+                if page["is_filled"] and not page["suites"] and not page["is_probe_reference"]
+            ],
+            "methods": sorted(self._methods),
+            "entries": self.metadata,
+            "runs": sum(result.status == "complete" for result in self.results),
+            "failed": [result for result in self.results if result.status == "failed"],
+            "problems": len(problems),
+        }
+        return {
+            "index.html": ("overview.html", overview),
+            **{page_of("suite", page["name"]): ("suite.html", {"suite": page}) for page in self._suites},
+            **{
+                page_of("benchmark", key): ("benchmark.html", {"benchmark": page})
+                for key, page in self._benchmarks.items()
+            },
+            **{page_of("method", key): ("method.html", page) for key, page in self._methods.items()},
+        }
+
+    def tables(self) -> dict[str, Table]:
+        return {table.name: table for table in _tables_in([content for _, content in self.pages().values()])}
+
+    def _name(self, wanted: str) -> str:
+        name = slug(wanted)
+        self._names[name] += 1
+        return name if self._names[name] == 1 else f"{name}.{self._names[name]}"
+
+    @cached_property
+    def _benchmarks(self) -> dict[str, Section]:
+        rankings, comparisons = defaultdict(list), defaultdict(list)
+        for ranking in self.rankings:
+            rankings[ranking.example.benchmark].append(ranking)
+        for comparison in compare_strategies(self.results):
+            name = comparison.example.benchmark
+            comparisons[name].append(pretraining_section(comparison, self._name(name)))
+        names = dict.fromkeys([*self.registered, *rankings, *comparisons])
+        return {name: self._benchmark(name, rankings[name], comparisons[name]) for name in names}
+
+    def _benchmark(self, name: str, rankings: list[Ranking], comparisons: list[Section]) -> Section:
+        figures, protocol = published.figures_of([name]), self.registered.get(name)
+        against, differences = published.comparison(name, rankings)
+        return {
+            "name": name,
+            "protocol": protocol,
+            "suites": [suite.name for suite in suites().values() if name in suite.benchmarks],
+            "rankings": [ranking_section(ranking, self._name(name)) for ranking in rankings],
+            "comparisons": comparisons,
+            "is_filled": bool(rankings or comparisons),
+            "is_probe_reference": all(
+                not found.entries and found.example.kind == "probe" for found in rankings
+            )
+            and not comparisons,
+            "command": protocol
+            and f"clbench run --method {_METHODS_TO_FILL[protocol.scenario]} --benchmark {name}",
+            "published": figures and _published(published.benchmark_table(name, figures), figures),
+            "against": against if against.rows else None,
+            "differences": differences,
+        }
+
+    @cached_property
+    def _suites(self) -> list[Section]:
+        """Those with results first."""
+        summaries = defaultdict(list)
+        for summary in summarise_probe_suites(self.results):
+            summaries[summary.suite].append(suite_section(summary, self._name(summary.suite)))
+        pages = [self._suite(suite, summaries[suite.name]) for suite in suites().values()]
+        return sorted(pages, key=lambda page: not page["is_filled"])
+
+    def _suite(self, suite: Suite, summaries: list[Section]) -> Section:
+        members, figures = (
+            [self._benchmarks[name] for name in suite.benchmarks],
+            published.figures_of(suite.benchmarks),
+        )
+        scenario = self.registered[suite.benchmarks[0]].scenario
+        found = [] if scenario == "probe" else standings(suite.benchmarks, self.rankings)
+        sections = [standings_section(each, self._name(suite.name)) for each in found]
+        comparisons = [section for member in members for section in member["comparisons"]]
+        for section in sections:
+            of_benchmark = zip(
+                members[0]["rankings"],
+                (r for r in self.rankings if r.example.benchmark == members[0]["name"]),
+                strict=True,
+            )
+            section["curves"] = next(
+                (shown["curves"] for shown, ranking in of_benchmark if ranking is section["ranking"]), None
+            )
+        method = (
+            "linear,linear-replay" if figures and figures[0]["table"] == "4" else _METHODS_TO_FILL[scenario]
+        )
+        return {
+            "name": suite.name,
+            "description": suite.description,
+            "benchmarks": members,
+            "standings": sections,
+            "summaries": summaries,
+            "comparisons": comparisons,
+            "is_filled": bool(sections or summaries or comparisons),
+            "command": f"clbench run --method {method} --suite {suite.name}",
+            "published": figures
+            and _published(published.suite_table(suite.name, suite.benchmarks, figures), figures),
+        }
+
+    @cached_property
+    def _methods(self) -> dict[str, Section]:
+        # A run from random weights stands in several rankings, and is shown once.
+        rows: dict[str, dict[str, Entry]] = defaultdict(dict)
+        for ranking in self.rankings:
+            for entry in [*ranking.entries, *filter(None, [ranking.reference])]:
+                rows[entry.runs[0].method].setdefault(entry.runs[0].id, entry)
+        for point in (
+            point
+            for page in self._benchmarks.values()
+            for section in page["comparisons"]
+            for point in section["comparison"].points
+        ):
+            label = f"{point.label}, {point.objective}, {point.stage.budget:,} images"
+            rows[point.runs[0].method].setdefault(point.runs[0].id, Entry(label, point.runs, None))
+        return {
+            name: {
+                "name": name,
+                "rows": [
+                    row_section(entry, self._name(f"{name}-on-{entry.runs[0].benchmark}"))
+                    for entry in entries.values()
+                ],
+                "entries": {
+                    key: self.metadata[key]
+                    for key in sorted(
+                        {entry.runs[0].origin.entry for entry in entries.values()} & self.metadata.keys()
+                    )
+                },
+            }
+            for name, entries in rows.items()
+        }
 
 
-def _only_a_denominator(ranking: Ranking) -> bool:
-    """The references of pretraining's probes are shown with those."""
-    return ranking.example.kind == "probe" and not ranking.entries
+def write_site(
+    results: Sequence[Result],
+    folder: Path,
+    metadata: Mapping[str, Any] | None = None,
+    problems: Sequence[str] = (),
+) -> Path:
+    write_pages(folder, Leaderboard(results, metadata).pages(problems))
+    return folder / "index.html"
 
 
-def _section(ranking: Ranking) -> dict[str, Any]:
-    curves = {entry.label: entry.curve for entry in ranking.entries}
-    reference = {f"{entry.label} (reference)": entry.curve for entry in [ranking.reference] if entry}
-    y_title = "Accuracy on the seen " + (
-        "tasks (%)" if ranking.example.scenario == "task-incremental" else "classes (%)"
-    )
-    return {
-        "ranking": ranking,
-        "table": ranking_table(ranking),
-        "notes": ranking_notes(ranking),
-        "plot": None
-        if ranking.example.kind == "probe"
-        else lines_over_tasks(curves, y_title, dashed=reference),
-    }
+def _published(table: Table, figures: Sequence[published.Figure]) -> Section:
+    return {"table": table, "citation": published.citation(figures), "notes": published.table_notes(figures)}
+
+
+def _tables_in(content: object) -> Iterator[Table]:
+    if isinstance(content, Table):
+        yield content
+    elif isinstance(content, dict | list):
+        for item in content.values() if isinstance(content, dict) else content:
+            yield from _tables_in(item)

@@ -1,89 +1,146 @@
-"""Rankings as tables of text, the same in the terminal and on the page."""
+"""A benchmark's ranking and a suite's standings, as tables."""
 
-import pandas as pd
+from collections.abc import Sequence
 
+from clbench.leaderboard.table import GAP, Cell, Row, Table, page_of
+from clbench.results.intervals import Interval, interval, paired_difference, verdict
 from clbench.results.ranking import Entry, Ranking, describe_settings
+from clbench.results.standings import Standing, Standings
 
-_METRICS = {
-    "class-incremental": {
-        "Last-Acc": "last_acc",
-        "Inc-Acc": "inc_acc",
-        "Learning": "learning_acc",
-        "Forgetting": "forgetting",
-    },
-    "task-incremental": {"Avg-Acc": "avg_acc", "Learning": "learning_acc", "Forgetting": "forgetting"},
-    "probe": {"Accuracy": "last_acc"},
+ACCURACY = {"class-incremental": "Last-Acc", "task-incremental": "Avg-Acc", "probe": "Accuracy"}
+_OTHER_METRICS = {
+    "class-incremental": {"Inc-Acc": "inc_acc", "Learning": "learning_acc", "Forgetting": "forgetting"},
+    "task-incremental": {"Learning": "learning_acc", "Forgetting": "forgetting"},
+    "probe": {},
 }
-GAP = "-"
+_TEXT_COLUMNS = frozenset({"Method", "Checked"})
 
 
-def ranking_table(ranking: Ranking) -> pd.DataFrame:
+def ranking_table(ranking: Ranking, name: str = "") -> Table:
     """Best first, with the scratch reference last."""
+    scenario, first = ranking.example.scenario, next(iter(ranking.ranked), None)
+
+    def row(entry: Entry, place: int, aside: str) -> Row:
+        behind = (
+            paired_difference(entry.by_seed, first.by_seed)
+            if first and entry is not first and not aside
+            else None
+        )
+        cells = [
+            Cell("" if aside else str(place), place),
+            _method(entry, aside),
+            Cell(as_relative(entry.relative)),
+            Cell(as_interval(interval(list(entry.by_seed.values())))),
+            Cell(as_interval(behind, "+")),
+            *(Cell(_mean(entry.metric(key))) for key in _OTHER_METRICS[scenario].values()),
+            Cell(str(len(entry.seeds)) + "".join(f" ({seed} failed)" for seed in entry.failed_seeds)),
+            Cell(_duration(entry.cost("seconds")), entry.cost("seconds")),
+            Cell(scaled(entry.cost("flops"), "FLOP"), entry.cost("flops")),
+            Cell(scaled(entry.cost("state_bytes"), "B"), entry.cost("state_bytes")),
+            _checked([entry]),
+        ]
+        return Row(cells, None if aside else entry.replays, bool(aside))
+
     rows = [
-        _row(entry, "", f"{entry.label} (unranked: {entry.unranked_because})")
-        if entry.unranked_because
-        else _row(entry, str(place), entry.label)
+        row(entry, place, entry.unranked_because and f"unranked: {entry.unranked_because}")
         for place, entry in enumerate(ranking.entries, 1)
     ]
-    if ranking.reference:
-        rows.append(_row(ranking.reference, "", f"{ranking.reference.label} (reference)"))
-    return pd.DataFrame(rows)
+    rows += [row(ranking.reference, len(rows) + 1, "reference")] if ranking.reference else []
+    columns = ["Rank", "Method", "vs. scratch", ACCURACY[scenario], "vs. first", *_OTHER_METRICS[scenario]]
+    return Table(name, [*columns, "Seeds", "Time", "Compute", "State", "Checked"], rows, _TEXT_COLUMNS)
 
 
 def ranking_notes(ranking: Ranking) -> list[str]:
-    notes = [_reference_note(ranking)]
-    if len({entry.seeds for entry in ranking.entries}) > 1:
+    notes = [
+        reference_note(ranking),
+        verdict({entry.label: entry.by_seed for entry in ranking.ranked}, "points"),
+    ]
+    if len({entry.seeds for entry in ranking.ranked}) > 1:
         notes.append(
-            "The rows differ in their seeds, and class order alone can move accuracy by several points."
+            "The rows differ in their seeds, and class order alone can move accuracy by several points. "
+            "“vs. first” uses only the seeds that two rows share."
         )
     remarks = {f"{entry.label}: {note}": None for entry in ranking.entries for note in entry.runs[0].notes}
     swept = [entry for entry in [*ranking.entries, ranking.reference] if entry and entry.runs[0].sweep]
-    return [*notes, *remarks, *map(_chosen_note, swept)]
+    return [*filter(None, notes), *remarks, *map(_chosen_note, swept)]
 
 
-def _chosen_note(entry: Entry) -> str:
-    choices = dict.fromkeys(describe_settings(run.sweep.chosen) for run in entry.runs if run.sweep)
-    return f"{entry.label}: chosen on validation images: {'; '.join(choices)}."
-
-
-def _reference_note(ranking: Ranking) -> str:
+def reference_note(ranking: Ranking) -> str:
     if ranking.reference is None:
         return "No scratch reference yet, so no relative scores: run again without --no-reference."
-    runs = len(ranking.reference.runs)
-    source = "one local run" if runs == 1 else f"the mean of {runs} local runs"
+    runs, origin = len(ranking.reference.runs), ranking.reference.runs[0].origin
+    kind = "shipped" if origin.shipped else "submitted" if origin.entry else "local"
+    source = f"one {kind} run" if runs == 1 else f"the mean of {runs} {kind} runs"
     accuracy = ranking.reference.accuracy
     return f"Relative to {ranking.example.architecture} from scratch: {accuracy:.1f}% ({source})."
 
 
-def _row(entry: Entry, place: str, label: str) -> dict[str, str]:
-    metrics = _METRICS[entry.runs[0].scenario]
-    return {
-        "Rank": place,
-        "Method": label,
-        "vs. scratch": as_relative(entry.relative),
-        **{column: mean_and_spread(entry.metric(name)) for column, name in metrics.items()},
-        "Seeds": " ".join([*map(str, entry.seeds), *(f"({seed} failed)" for seed in entry.failed_seeds)]),
-        "Time": _duration(entry.cost("seconds")),
-        "Compute": scaled(entry.cost("flops"), "FLOP"),
-        "State": scaled(entry.cost("state_bytes"), "B"),
-    }
+def standings_table(standings: Standings, name: str) -> Table:
+    first, moved = next(iter(standings.ranked), None), standings.places_by_accuracy()
+    each = standings.benchmarks if len(standings.benchmarks) > 1 else []
+
+    def row(standing: Standing, place: int) -> Row:
+        aside, by_seed = standing.unranked_because, standing.by_seed
+        margin = interval(list(by_seed.values())).margin if by_seed else None
+        behind = (
+            paired_difference(by_seed, first.by_seed)
+            if first and standing is not first and not aside
+            else None
+        )
+        elsewhere = f" ({moved[standing.label]} by accuracy)" if standing.label in moved and not aside else ""
+        cells = [
+            Cell("" if aside else f"{place}{elsewhere}", place),
+            _method(standing.present[0], aside and f"unranked: {aside}"),
+            Cell(as_relative(standing.relative) + ("" if margin is None else f" ± {margin:.1f}")),
+            Cell(GAP if standing.accuracy is None else f"{standing.accuracy:.1f}"),
+            Cell(as_interval(behind, "+")),
+            *(Cell(as_both(entry)) for entry in standing.entries if each),
+            Cell(str(min(len(entry.seeds) for entry in standing.present))),
+            _checked(standing.present),
+        ]
+        return Row(cells, standing.present[0].replays, bool(aside))
+
+    rows = [row(standing, place) for place, standing in enumerate(standings.rows, 1)]
+    references = [
+        ranking.reference if (ranking := standings.rankings.get(key)) else None
+        for key in standings.benchmarks
+    ]
+    if present := [reference for reference in references if reference]:
+        mean = Standing(references).accuracy
+        cells = [Cell("", len(rows) + 1), _method(present[0], "the denominator"), Cell(GAP)]
+        cells += [Cell(GAP if mean is None else f"{mean:.1f}"), Cell(GAP)]
+        cells += [Cell(f"{entry.accuracy:.1f}" if entry else GAP) for entry in references if each]
+        rows.append(
+            Row(
+                [*cells, Cell(str(min(len(entry.seeds) for entry in present))), _checked(present)], None, True
+            )
+        )
+    columns = ["Rank", "Method", "vs. scratch", "Accuracy", "vs. first", *each, "Seeds", "Checked"]
+    return Table(name, columns, rows, _TEXT_COLUMNS)
+
+
+def standings_notes(standings: Standings) -> list[str]:
+    notes = [verdict({row.label: row.by_seed for row in standings.ranked}, "points of relative score")]
+    if standings.places_by_accuracy():
+        notes.append("Mean accuracy would rank the marked rows otherwise: a weak denominator weighs more.")
+    named = len(standings.benchmarks) > 1
+    notes += [f"{name}: " * named + reference_note(ranking) for name, ranking in standings.rankings.items()]
+    return list(filter(None, notes))
 
 
 def as_relative(score: float | None) -> str:
     return GAP if score is None else f"{score:+.1%}"
 
 
-def mean_and_spread(value: tuple[float, float | None] | None) -> str:
-    if value is None:
+def as_both(entry: Entry | None) -> str:
+    """The relative score, and in brackets the accuracy."""
+    return f"{as_relative(entry.relative)} ({entry.accuracy:.1f})" if entry else GAP
+
+
+def as_interval(found: Interval | None, sign: str = "") -> str:
+    if found is None:
         return GAP
-    mean, spread = value
-    return f"{mean:.1f}" if spread is None else f"{mean:.1f} ± {spread:.1f}"
-
-
-def _duration(seconds: float) -> str:
-    if seconds < 100:
-        return f"{seconds:.0f} s"
-    return f"{seconds / 60:.1f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
+    return f"{found.mean:{sign}.1f}" + ("" if found.margin is None else f" ± {found.margin:.1f}")
 
 
 def scaled(amount: float, unit: str) -> str:
@@ -91,3 +148,28 @@ def scaled(amount: float, unit: str) -> str:
     while amount >= 999.5 and len(prefixes) > 1:
         amount, prefixes = amount / 1000, prefixes[1:]
     return f"{amount:.3g} {prefixes[0]}{unit}"
+
+
+def _method(entry: Entry, aside: str) -> Cell:
+    return Cell(entry.label + f" ({aside})" * bool(aside), page=page_of("method", entry.runs[0].method))
+
+
+def _checked(entries: Sequence[Entry]) -> Cell:
+    """The weakest mark among them."""
+    marks = {run.origin.trust for entry in entries for run in entry.runs}
+    return Cell(next(mark for mark in ("self-reported", "rescored", "rerun") if mark in marks))
+
+
+def _chosen_note(entry: Entry) -> str:
+    choices = dict.fromkeys(describe_settings(run.sweep.chosen) for run in entry.runs if run.sweep)
+    return f"{entry.label}: chosen on validation images: {'; '.join(choices)}."
+
+
+def _mean(value: tuple[float, float | None] | None) -> str:
+    return GAP if value is None else f"{value[0]:.1f}"
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"

@@ -1,34 +1,99 @@
-"""`clbench.build_leaderboard`."""
+"""`clbench.build_leaderboard`, and its tables as text or as a frame. None runs submitted code."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from clbench.errors import InputError, raise_together
-from clbench.leaderboard.site import write_site
-from clbench.results.store import find_results
+from clbench.entries.collect import Collection, collect
+from clbench.entries.verify import entries_in
+from clbench.errors import InputError, raise_together, unknown_name
+from clbench.leaderboard.export import FORMATS
+from clbench.leaderboard.flat import ALL_RESULTS, flat_rows, flat_table
+from clbench.leaderboard.site import Leaderboard, write_site
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+Folders = str | Path | Sequence[str | Path] | None
+DEFAULT_FOLDERS = (Path("runs"), Path("submissions"))
 
 
 @dataclass(frozen=True)
 class Site:
     page: Path
     problems: list[str]
-    """Results that could not be read, each with its cause. The site is built from the rest."""
+    """Results that were left out, each with its cause. The site is built from the rest."""
 
 
-def build_leaderboard(
-    folders: str | Path | Sequence[str | Path] = "runs", *, out: str | Path | None = None
-) -> Site:
-    """Render all results below `folders` into the folder `out`, by default `site` in the first of them."""
-    paths = [
+@dataclass(frozen=True)
+class Export:
+    text: str
+    problems: list[str]
+
+
+def build_leaderboard(folders: Folders = None, *, out: str | Path | None = None) -> Site:
+    """Render all results below `folders`, by default `runs` and `submissions`, into the folder `out`.
+
+    `out` defaults to `site` within the first folder, or here if that holds entries.
+    """
+    paths = _paths(folders)
+    found = _collected(paths)
+    default = Path("site") if entries_in(paths[0]) else paths[0] / "site"
+    folder = Path(out).expanduser() if out else default
+    if folder.is_file():
+        raise InputError(f"{folder} is a file, and the site is a folder of pages. Give --out a folder.")
+    return Site(write_site(found.results, folder, found.metadata, found.problems), found.problems)
+
+
+def export_table(folders: Folders = None, *, format: str, table: str = ALL_RESULTS) -> Export:
+    """One table as csv, markdown or latex. A table's name stands beneath it on the site."""
+    if format not in FORMATS:
+        raise unknown_name("format", format, ["html", *FORMATS])
+    found = _collected(_paths(folders))
+    tables = (
+        {ALL_RESULTS: flat_table(found.results)}
+        if table == ALL_RESULTS
+        else Leaderboard(found.results).tables()
+    )
+    if table not in tables:
+        raise unknown_name("table", table, [ALL_RESULTS, *tables], "Its name stands beneath it on the site.")
+    return Export(FORMATS[format].render(tables[table]), found.problems)
+
+
+def leaderboard_frame(folders: Folders = None, *, table: str = ALL_RESULTS) -> "pd.DataFrame":
+    """By default a row of numbers for each method, benchmark and backbone; else a table as the site shows it.
+
+    What was left out is in `frame.attrs["problems"]`.
+    """
+    import pandas as pd
+
+    found = _collected(_paths(folders))
+    if table == ALL_RESULTS:
+        frame = pd.DataFrame(flat_rows(found.results))
+    elif table in (tables := Leaderboard(found.results).tables()):
+        frame = pd.DataFrame(tables[table].texts(), columns=tables[table].columns)
+    else:
+        raise unknown_name("table", table, [ALL_RESULTS, *tables])
+    frame.attrs["problems"] = found.problems
+    return frame
+
+
+def _paths(folders: Folders) -> list[Path]:
+    if not folders:
+        return [path for path in DEFAULT_FOLDERS if path.is_dir()] or [DEFAULT_FOLDERS[0]]
+    return [
         Path(folder).expanduser() for folder in ([folders] if isinstance(folders, str | Path) else folders)
     ]
+
+
+def _collected(paths: Sequence[Path]) -> Collection:
     raise_together(
         f"There is no folder {path}. Give the --out of a run." for path in paths if not path.is_dir()
     )
-    results, problems = find_results(paths)
-    if not results and not problems:
+    found = collect(paths)
+    if not found.results and not found.problems:
         raise InputError(
             f"There are no results in {', '.join(map(str, paths))}. Make some with `clbench run`."
         )
-    return Site(write_site(results, Path(out).expanduser() if out else paths[0] / "site"), problems)
+    return found

@@ -3,16 +3,16 @@
 import logging
 from pathlib import Path
 
+from clbench.entries.collect import collect
 from clbench.leaderboard.site import write_site
 from clbench.results.schema import Result
-from clbench.results.store import find_results
 
 log = logging.getLogger(__name__)
 
 
 def publish(out: Path) -> tuple[list[Result], Path]:
-    """All results below `out`, and the page that shows them."""
-    stored, unreadable = find_results([out])
-    for problem in unreadable:
+    """All results below `out` with their shipped references, and the page that shows them."""
+    found = collect([out])
+    for problem in found.problems:
         log.warning("Left off the leaderboard: %s", problem)
-    return stored, write_site(stored, out / "site")
+    return found.results, write_site(found.results, out / "site", found.metadata, found.problems)

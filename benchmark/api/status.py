@@ -5,8 +5,6 @@ from pathlib import Path
 from clbench.errors import InputError
 from clbench.results.board import Cell, read_board
 
-__all__ = ["Cell", "status"]
-
 
 def status(folder: str | Path = "runs") -> list[Cell]:
     """Every run that a command has planned in `folder`, with how it stands now."""

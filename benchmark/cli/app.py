@@ -12,7 +12,7 @@ from typing import Annotated, Any
 import typer
 
 from clbench.api.command import typed_as
-from clbench.cli import data, leaderboard, listing, methods, run, status
+from clbench.cli import data, entries, leaderboard, listing, methods, run, status
 from clbench.errors import InputError, RunError
 from clbench.interrupts import Terminated
 from clbench.progress import show_messages
@@ -73,6 +73,8 @@ _COMMANDS: list[tuple[typer.Typer, str, Callable[..., None]]] = [
     (app, "check", methods.check),
     (app, "tune", methods.tune),
     (app, "analyze", methods.analyze),
+    (app, "submit", entries.submit),
+    (app, "verify", entries.verify),
     (data_app, "check", data.check),
     (data_app, "fetch", data.fetch),
 ]

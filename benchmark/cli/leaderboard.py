@@ -1,26 +1,68 @@
 """`clbench leaderboard`."""
 
 import logging
+from contextlib import suppress
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 import clbench
+from clbench.errors import InputError
+from clbench.files import write_text
+
+LOOPBACK = "127.0.0.1"
 
 log = logging.getLogger(__name__)
 
 
 def leaderboard(
-    folders: Annotated[list[Path] | None, typer.Argument(help="Folders of results. Default: runs.")] = None,
-    out: Annotated[
-        Path | None, typer.Option(help="The site's folder. Default: site in the first folder.")
+    folders: Annotated[list[Path] | None, typer.Argument(help="Default: runs and submissions.")] = None,
+    out: Annotated[Path | None, typer.Option(help="The site's folder, or an export's file.")] = None,
+    format: Annotated[
+        str, typer.Option(metavar="html|csv|latex|markdown", help="The site, or one table.")
+    ] = "html",
+    table: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The table to export. Default: all.")
     ] = None,
+    serve: Annotated[bool, typer.Option("--serve", help="Serve the site to this machine only.")] = False,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="For --serve; 0 takes a free one.")] = 8000,
 ) -> None:
-    """Render results as a leaderboard page."""
-    site = clbench.build_leaderboard(folders or "runs", out=out)
-    for problem in site.problems:
+    """Render results as a site, or export a table."""
+    if serve if format != "html" else table:
+        raise InputError("--serve goes with the site, and --table with --format csv, latex or markdown.")
+    if format == "html":
+        site = clbench.build_leaderboard(folders, out=out)
+        _report(site.problems)
+        print(f"Leaderboard: {site.page}")
+        if serve:
+            _serve(site.page.parent, port)
+        raise typer.Exit(1 if site.problems else 0)
+    if out and out.is_dir():
+        raise InputError(f"{out} is a folder, and an export is one file. Give --out a file's name.")
+    export = clbench.export_table(folders, format=format, table=table or "all")
+    _report(export.problems)
+    if out:
+        write_text(out, export.text)
+    else:
+        print(export.text, end="")
+    raise typer.Exit(1 if export.problems else 0)
+
+
+def _report(problems: list[str]) -> None:
+    for problem in problems:
         log.error("Left off the leaderboard: %s", problem)
-    print(f"Leaderboard: {site.page}")
-    if site.problems:
-        raise typer.Exit(1)
+
+
+def _serve(folder: Path, port: int) -> None:
+    try:
+        server = ThreadingHTTPServer(
+            (LOOPBACK, port), partial(SimpleHTTPRequestHandler, directory=str(folder))
+        )
+    except OSError as error:
+        raise InputError(f"Cannot serve on port {port}: {error.strerror}. Choose another --port.") from None
+    with server, suppress(KeyboardInterrupt):
+        print(f"Serving on http://{LOOPBACK}:{server.server_port}/ until Ctrl-C.", flush=True)
+        server.serve_forever()

@@ -8,7 +8,7 @@ import typer
 
 import clbench
 from clbench.cli import options
-from clbench.cli.output import print_table
+from clbench.cli.output import print_table, show_table
 
 
 def new_method(name: Annotated[str, typer.Argument(help="The method's name, such as my_method.")]) -> None:
@@ -132,6 +132,6 @@ def analyze(
     for study in analysis.studies:
         table = analysis_table(study)
         print(f"{study.benchmark} on {study.backbone}, seed {study.seed}")
-        print_table(list(table.columns), table.to_numpy().tolist(), numbers=list(table.columns[1:]))
+        show_table(table)
         print()
     print(f"Plots: {analysis.page}")

@@ -1,11 +1,15 @@
 """Tables on standard output."""
 
 from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
+
+if TYPE_CHECKING:
+    from clbench.leaderboard.table import Table as TextTable
 
 _WIDTH_WHEN_PIPED = 200
 
@@ -26,3 +30,11 @@ def print_table(
     with console.capture() as capture:
         console.print(table)
     print("\n".join(line.rstrip() for line in capture.get().splitlines()))
+
+
+def show_table(table: "TextTable") -> None:
+    print_table(
+        table.columns,
+        table.texts(),
+        numbers=[name for name in table.columns if name not in table.text_columns],
+    )

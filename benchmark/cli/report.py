@@ -4,10 +4,8 @@ from collections import Counter
 from collections.abc import Sequence
 from itertools import groupby
 
-import pandas as pd
-
 from clbench.api.run import Report
-from clbench.cli.output import print_table
+from clbench.cli.output import print_table, show_table
 from clbench.leaderboard import probe_tables
 from clbench.leaderboard.tables import ranking_notes, ranking_table
 from clbench.results.pretraining import Comparison
@@ -21,11 +19,11 @@ MAX_PROBE_COLUMNS = 4
 def print_report(report: Report) -> None:
     for ranking in report.rankings:
         print(ranking.title + _custom(ranking.overrides))
-        _print_frame(ranking_table(ranking).drop(columns=["Rank", "Compute", "State"]))
+        show_table(ranking_table(ranking).without("Rank", "Learning", "Compute", "State", "Checked"))
         print(*ranking_notes(ranking), "", sep="\n")
     for summary in report.summaries:
         print(f"{summary.suite} on {summary.backbone}{_custom(summary.overrides)}, relative to scratch")
-        _print_frame(probe_tables.suite_table(summary))
+        show_table(probe_tables.suite_table(summary))
         print()
     for comparison in report.comparisons:
         _print_comparison(comparison)
@@ -38,20 +36,15 @@ def print_report(report: Report) -> None:
 
 def _print_comparison(comparison: Comparison) -> None:
     print(comparison.title + _custom(comparison.overrides or "other budgets" * comparison.custom))
-    _print_frame(probe_tables.strategy_table(comparison).drop(columns=["Sees", "Compute"]))
+    show_table(probe_tables.strategy_table(comparison).without("Sees", "Compute", "Checked"))
     print(*probe_tables.strategy_notes(comparison), "", sep="\n")
     for name in comparison.measurements:
         print(f"Probed with {name}")
-        _print_frame(probe_tables.group_table(comparison, name))
+        show_table(probe_tables.group_table(comparison, name))
         if len(comparison.tasks(name)) <= MAX_PROBE_COLUMNS:
             print("\nEach probe's relative score, and in brackets its accuracy")
-            _print_frame(probe_tables.task_table(comparison, name))
+            show_table(probe_tables.task_table(comparison, name))
         print(probe_tables.denominator_note(comparison, name), "", sep="\n")
-
-
-def _print_frame(frame: pd.DataFrame) -> None:
-    numbers = [name for name in frame.columns if name not in (*probe_tables.TEXT_COLUMNS, "Seeds")]
-    print_table(list(frame.columns), frame.to_numpy().tolist(), numbers=numbers)
 
 
 def _custom(overrides: str) -> str:

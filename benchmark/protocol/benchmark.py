@@ -84,6 +84,8 @@ class Benchmark(Settings):
     class_order: Literal["seeded", "natural"] | tuple[NonNegativeInt, ...] = "seeded"
     train_per_class: PositiveInt | None = None
     test_per_class: PositiveInt | None = None
+    test_labels: str | None = None
+    """SHA-256 of the test labels in canonical order, against which `verify` checks predictions."""
     validation_share: float = Field(default=0.0, ge=0, lt=1)
     """Of each class's training images, held out from every method. A data set's own split comes first."""
     rates: tuple[PositiveFloat, ...] = ()

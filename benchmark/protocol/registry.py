@@ -2,7 +2,6 @@
 
 import logging
 import re
-import tomllib
 from collections.abc import Mapping
 from functools import cache
 from importlib.metadata import entry_points
@@ -15,11 +14,12 @@ from clbench.data.catalog import DATASETS
 from clbench.errors import InputError, unknown_name
 from clbench.protocol.benchmark import Benchmark
 from clbench.protocol.settings import Settings, describe_invalid, setting_fields
+from clbench.toml_files import read_toml
 
 ENTRY_POINT_GROUP = "clbench.benchmarks"
 _BUILT_IN = Path(__file__).parent / "builtin"
 _OWN_DATA = "own-data"
-_NOT_INHERITED = ("name", "version", "description")
+_NOT_INHERITED = ("name", "version", "description", "test_labels")
 
 log = logging.getLogger(__name__)
 
@@ -32,13 +32,13 @@ class Suite(Settings):
 
 @cache
 def suites() -> dict[str, Suite]:
-    return {name: Suite(name=name, **values) for name, values in _read(_BUILT_IN / "suites.toml").items()}
+    return {name: Suite(name=name, **values) for name, values in read_toml(_BUILT_IN / "suites.toml").items()}
 
 
 @cache
 def _built_in_tables() -> dict[str, dict[str, Any]]:
     files = sorted(set(_BUILT_IN.glob("*.toml")) - {_BUILT_IN / "suites.toml"})
-    return {name: {"name": name, **table} for file in files for name, table in _read(file).items()}
+    return {name: {"name": name, **table} for file in files for name, table in read_toml(file).items()}
 
 
 @cache
@@ -91,7 +91,7 @@ def own_data_benchmark(path: Path, tasks: int) -> Benchmark:
 
 
 def _from_file(path: Path) -> Benchmark:
-    return _declared({"name": re.sub(r"[^\w.-]+", "-", path.stem), **_read(path)}, path.parent, str(path))
+    return _declared({"name": re.sub(r"[^\w.-]+", "-", path.stem), **read_toml(path)}, path.parent, str(path))
 
 
 def _from_package(name: str) -> Benchmark:
@@ -103,7 +103,7 @@ def _from_package(name: str) -> Benchmark:
         raise InputError(f"{origin} cannot be loaded: {error!r}. Mend or uninstall its package.") from None
     folder = Path.cwd()
     if isinstance(value, str | Path):
-        folder, value = Path(value).parent, _read(Path(value))
+        folder, value = Path(value).parent, read_toml(Path(value))
     elif isinstance(value, Benchmark):
         value = value.model_dump(exclude_unset=True)
     if not isinstance(value, Mapping):
@@ -126,6 +126,12 @@ def _declared(values: dict[str, Any], folder: Path, origin: str) -> Benchmark:
         values["dataset"] = str(path)
     if isinstance(values.get("backbone"), str):
         values["backbone"] = _beside(folder, values["backbone"])
+    if isinstance(stages := values.get("stages"), dict) and isinstance(stages.get("probes"), list):
+        probes = [
+            str(folder.absolute() / name) if str(name).lower().endswith(".toml") else name
+            for name in stages["probes"]
+        ]
+        values["stages"] = stages | {"probes": probes}
     if values.keys() & {"dataset", "scratch", "backbone_recipes"}:
         values.setdefault("scratch_tried", False)
     if isinstance(values.get("task_sizes"), list | tuple):
@@ -176,20 +182,3 @@ def _validate(values: dict[str, Any], origin: str) -> Benchmark:
         raise InputError(f"{origin}: {describe_invalid(error, 'key', setting_fields(Benchmark))}") from None
     except InputError as error:
         raise InputError(f"{origin}: {error}") from None
-
-
-def _read(path: Path) -> dict[str, Any]:
-    try:
-        raw = path.read_bytes()
-        # Windows editors save with a byte-order mark, or as UTF-16.
-        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        return tomllib.loads("\n".join(re.split(r"\r\n?|\n", text)))
-    except OSError as error:
-        raise InputError(
-            f"Cannot read the benchmark file {path}: {error.strerror}. Check the path."
-        ) from None
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    except tomllib.TOMLDecodeError as error:
-        advice = "Use plain spaces and straight quotes; for a Windows path single ones, as in 'C:\\photos'."
-        raise InputError(f"{path} is not valid TOML: {error}. {advice}") from None

@@ -1,5 +1,6 @@
 """Every score, from per-image predictions. Accuracies are percentages."""
 
+import hashlib
 from collections.abc import Sequence
 from statistics import fmean
 
@@ -7,6 +8,10 @@ import numpy as np
 
 from clbench.protocol.splits import Split
 from clbench.results.schema import InDistribution, Metrics
+
+
+def labels_digest(labels: np.ndarray) -> str:
+    return hashlib.sha256(labels.astype("<i8").tobytes()).hexdigest()
 
 
 def count_per_task(split: Split, labels: np.ndarray) -> list[int]:

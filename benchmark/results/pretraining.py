@@ -14,6 +14,7 @@ from clbench.results.ranking import (
     label_of,
     latest_per_seed,
     reference_key,
+    row_key,
 )
 from clbench.results.schema import Result, Stage
 
@@ -133,9 +134,7 @@ def _points(
     rows = defaultdict(list)
     for run in runs:
         assert run.stage is not None
-        line = fingerprint(
-            [run.method, run.config, run.execution, run.fingerprints.method, run.stage.is_stage_a]
-        )
+        line = fingerprint([row_key(run), run.config, run.stage.is_stage_a])
         rows[line, run.stage.budget].append(run)
     points = [(line, _point(latest_per_seed(row), probes, scratch)) for (line, _), row in rows.items()]
     lines = defaultdict(set)

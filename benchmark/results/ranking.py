@@ -1,6 +1,6 @@
 """Which results may be compared, and how they rank against their scratch reference."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean, stdev
@@ -43,8 +43,20 @@ class Entry:
         return tuple(run.seed for run in self.runs)
 
     @property
+    def by_seed(self) -> dict[int, float]:
+        return {run.seed: run.score for run in self.runs}
+
+    @property
+    def replays(self) -> bool:
+        return any(run.cost.memory_images or run.sees != "current" for run in self.runs)
+
+    @property
     def curve(self) -> list[float]:
-        curves = [pooled_curve(run.accuracy, run.test_counts) for run in self.runs]
+        by_task = self.runs[0].scenario == "task-incremental"
+        curves = [
+            pooled_curve(run.accuracy, [1] * len(run.test_counts) if by_task else run.test_counts)
+            for run in self.runs
+        ]
         return [fmean(points) for points in zip(*curves, strict=True)]
 
     def metric(self, name: str) -> tuple[float, float | None] | None:
@@ -73,6 +85,27 @@ class Ranking:
     def overrides(self) -> str:
         return describe_settings(self.example.overrides)
 
+    @property
+    def ranked(self) -> list[Entry]:
+        return [entry for entry in self.entries if not entry.unranked_because]
+
+    @property
+    def frozen(self) -> Entry | None:
+        """The best method that neither changes the backbone nor keeps images."""
+        return next(
+            (entry for entry in self.ranked if not (entry.runs[0].trains_backbone or entry.replays)), None
+        )
+
+    @property
+    def joint(self) -> Entry | None:
+        """The best method that starts from these weights and sees all tasks at once."""
+        at_once = (
+            entry
+            for entry in self.entries
+            if (entry.runs[0].sees, entry.runs[0].starts_from) == ("all", "pretrained")
+        )
+        return next(at_once, None)
+
     def shows(self, results: Iterable[Result]) -> bool:
         """Whether any of these is ranked here. A shared reference counts only if nothing else was run."""
         complete = [run for run in results if run.status == "complete"]
@@ -92,6 +125,7 @@ def describe_settings(settings: dict[str, object]) -> str:
 def reference_key(run: RunIdentity) -> str:
     """Runs with the same key share one denominator."""
     protocol = [run.benchmark, run.benchmark_version, run.fingerprints.benchmark, run.overrides, run.input]
+    protocol += [run.scenario, run.task_sizes]
     return fingerprint([protocol, run.engine_version, run.fingerprints.data, run.architecture])
 
 
@@ -121,30 +155,39 @@ def denominators(results: Iterable[Result]) -> dict[str, float]:
 def _ranking(group: Sequence[Result]) -> Ranking:
     rows: dict[str, list[Result]] = defaultdict(list)
     for run in group:
-        rows[
-            fingerprint([run.method, run.config, run.execution, run.fingerprints.method, run.is_reference])
-        ].append(run)
+        rows[fingerprint([row_key(run), run.config, run.is_reference])].append(run)
     entries = {key: entry for key, runs in rows.items() if (entry := _entry(runs))}
-    # References that predate a change to the method's source become ordinary rows.
-    marked = [key for key, entry in entries.items() if entry.runs[0].is_reference]
-    newest = max(
-        marked,
-        key=lambda key: (not rows[key][0].execution, max(run.environment.finished_at for run in rows[key])),
-        default=None,
-    )
-    scratch = entries[newest].accuracy if newest else None
-    labels = [entry.label for entry in entries.values()]
-    for key, entry in entries.items():
-        # Rows that would read alike differ in their source or in the recipe they were given.
-        plain = key == newest or labels.count(entry.label) == 1
-        entries[key] = replace(
-            entry, scratch=scratch, label=entry.label if plain else f"{entry.label} #{key[:6]}"
+
+    def authority(key: str) -> tuple[bool, bool, str]:
+        first = rows[key][0]
+        return (
+            first.origin.shipped,
+            not first.execution,
+            max(run.environment.finished_at for run in rows[key]),
         )
-    reference = entries.pop(newest) if newest else None
+
+    # The other references, such as those that predate a change to the source, become ordinary rows.
+    chosen = max(
+        (key for key, entry in entries.items() if entry.runs[0].is_reference), key=authority, default=None
+    )
+    scratch = entries[chosen].accuracy if chosen else None
+    labels = Counter(entry.label for key, entry in entries.items() if key != chosen)
+    for key, entry in entries.items():
+        # Rows that would read alike differ in their source, their entry or the recipe they were given.
+        plain = key == chosen or labels[entry.label] == 1
+        label = entry.label if plain else f"{entry.label} #{key[:6]}"
+        entries[key] = replace(entry, scratch=scratch, label=label)
+    reference = entries.pop(chosen) if chosen else None
     ordered = sorted(
         entries.values(), key=lambda entry: (bool(entry.unranked_because), -entry.accuracy, entry.label)
     )
     return Ranking(tuple(ordered), reference, group[0])
+
+
+def row_key(run: Result) -> str:
+    """What the runs of one row share on every benchmark. The recipes differ between benchmarks."""
+    source = [run.origin.entry, run.origin.shipped]
+    return fingerprint([run.method, run.changed_settings, run.execution, run.fingerprints.method, source])
 
 
 def _entry(row: Sequence[Result]) -> Entry | None:

@@ -2,13 +2,15 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, model_validator
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, PrivateAttr, model_validator
 
 from clbench.protocol.benchmark import Scenario
+from clbench.results.origin import Origin
 
 SCHEMA_VERSION = 1
 
 Percentage = Annotated[float, Field(ge=0, le=100.000001)]
+Count = Annotated[int, Field(ge=0, le=10**30)]
 
 
 class Record(BaseModel):
@@ -27,16 +29,16 @@ class Metrics(Record):
 
 
 class Cost(Record):
-    seconds: float
-    steps: int
-    repeated_steps: int
-    train_images: int
-    inference_images: int
-    flops: int
-    eval_flops: int
-    peak_memory_bytes: int
-    state_bytes: int
-    memory_images: int
+    seconds: Annotated[float, Field(ge=0, le=1e12)]
+    steps: Count
+    repeated_steps: Count
+    train_images: Count
+    inference_images: Count
+    flops: Count
+    eval_flops: Count
+    peak_memory_bytes: Count
+    state_bytes: Count
+    memory_images: Count
     phases: dict[str, float] = Field(default_factory=dict)
 
 
@@ -140,8 +142,8 @@ class RunIdentity(Record):
     """A precision, a micro-batch or a deterministic mode that was asked for."""
     input: dict[str, Any]
     class_order: list[int]
-    task_sizes: list[PositiveInt]
-    test_counts: list[PositiveInt]
+    task_sizes: list[PositiveInt] = Field(min_length=1)
+    test_counts: list[Annotated[int, Field(gt=0, le=10**9)]]
     fingerprints: Fingerprints
     stage: Stage | None = None
     probe_of: str | None = None
@@ -165,10 +167,14 @@ class Result(RunIdentity):
     notes: list[str]
     tuning: list[TuningLog]
     environment: Environment
+    _origin: Origin = PrivateAttr(default=Origin())
 
     @model_validator(mode="after")
     def _whole_when_complete(self) -> Self:
         tasks = len(self.task_sizes)
+        pretraining = {self.kind == "pretraining", self.scenario == "pretraining", self.stage is not None}
+        if len(pretraining) > 1 or (self.stage and tasks != 2) or (self.in_distribution and not self.stage):
+            raise ValueError("kind, scenario, stage and task_sizes disagree on whether this is pretraining")
         triangular = [len(row) for row in self.accuracy] == list(range(1, tasks + 1))
         if self.status == "complete" and self.kind == "pretraining":
             if not (self.stage and self.in_distribution):
@@ -178,6 +184,15 @@ class Result(RunIdentity):
         ):
             raise ValueError("a complete result needs metrics, and an accuracy row and a test count per task")
         return self
+
+    @property
+    def origin(self) -> Origin:
+        return self._origin
+
+    def with_origin(self, origin: Origin) -> Self:
+        copy = self.model_copy()
+        copy._origin = origin
+        return copy
 
     @property
     def score(self) -> float:

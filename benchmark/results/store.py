@@ -2,7 +2,7 @@
 
 import json
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +16,7 @@ from clbench.results.schema import SCHEMA_VERSION, Result
 RESULT_FILE = "result.json"
 PREDICTIONS_FILE = "predictions.npz"
 CHECKPOINTS_FOLDER = "checkpoints"
+MAX_RESULT_BYTES = 5_000_000
 NOT_SEEN = -1
 """The prediction for an image whose class has not arrived yet."""
 
@@ -54,32 +55,69 @@ def read_result(path: str | Path) -> Result:
     """Read a `result.json`, given the file or its folder."""
     path = Path(path) / RESULT_FILE if Path(path).is_dir() else Path(path)
     try:
+        if (size := path.stat().st_size) > MAX_RESULT_BYTES:
+            raise InputError(
+                f"{path} is oversized: {size:,} bytes, where {MAX_RESULT_BYTES:,} are allowed. Remove it."
+            )
         content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise InputError(f"{path} cannot be read ({error}). Repeat its run, or remove it.") from None
     version = content.get("schema_version") if isinstance(content, dict) else None
     if isinstance(version, int) and version > SCHEMA_VERSION:
         raise NewerFormatError(f"{path} has format {version}, newer than {SCHEMA_VERSION}. Upgrade clbench.")
     try:
+        # Text that is not valid Unicode could not be written to any page.
+        json.dumps(content, ensure_ascii=False).encode()
         return Result.model_validate(content)
+    except UnicodeError:
+        raise InputError(
+            f"{path} holds text that is not valid Unicode. Repeat its run, or remove it."
+        ) from None
     except ValidationError as error:
         first = error.errors()[0]
         cause = ": ".join(filter(None, [".".join(map(str, first["loc"])), first["msg"]]))
         raise InputError(f"{path} is not a clbench result ({cause}). Repeat its run, or remove it.") from None
 
 
-def find_results(folders: Iterable[Path]) -> tuple[list[Result], list[str]]:
-    """All results on test data below these folders, each run once, and what is wrong with other files."""
-    results, problems = [], []
-    for path in sorted({path for folder in folders for path in folder.rglob(RESULT_FILE)}):
+def result_files(folder: Path) -> list[Path]:
+    """Below `folder`, but not among the trials of a search or the repeats that an analysis made."""
+    aside = [folder / "tuning" / "trials", folder / "analysis" / "runs"]
+    return sorted(path for path in folder.rglob(RESULT_FILE) if not any(map(path.is_relative_to, aside)))
+
+
+def read_results(paths: Iterable[Path]) -> tuple[dict[Path, Result], list[str]]:
+    """The results on test data, and what is wrong with the files that cannot be read."""
+    results, problems = {}, []
+    for path in paths:
         try:
-            results.append(read_result(path))
+            if (result := read_result(path)).evaluated_on == "test":
+                results[path] = result
         except InputError as error:
             problems.append(str(error))
-    # Of a run's copies the first to complete stands, so that repeating a run cannot change its score.
-    first: dict[str, Result] = {}
-    for result in sorted(
-        results, key=lambda result: (result.status != "complete", result.environment.finished_at)
-    ):
-        first.setdefault(result.id, result)
-    return [result for result in first.values() if result.evaluated_on == "test"], problems
+    return results, problems
+
+
+def without_duplicates(results: Mapping[Path, Result]) -> tuple[list[Result], list[str]]:
+    """Of a run's copies the first to complete stands, so that repeating a run cannot change its score."""
+    first: dict[str, Path] = {}
+    problems = []
+
+    def precedence(path: Path) -> tuple[bool, bool, str]:
+        result = results[path]
+        return result.status != "complete", not result.origin.entry, result.environment.finished_at
+
+    for path in sorted(results, key=precedence):
+        result, kept = results[path], first.setdefault(results[path].id, path)
+        # Running what an entry holds, or submitting what one has run, is no fault.
+        expected = result.status == "failed" or bool(results[kept].origin.entry) != bool(result.origin.entry)
+        if kept != path and not expected:
+            problems.append(f"{path} is a duplicate: {kept} holds the same run, {result.id}. Remove one.")
+    return [results[path] for path in first.values()], problems
+
+
+def find_results(folders: Iterable[Path]) -> tuple[list[Result], list[str]]:
+    """All results on test data below these folders, each run once, and what is wrong with other files."""
+    paths = {path.resolve(): path for folder in folders for path in result_files(folder)}
+    results, unreadable = read_results(paths.values())
+    distinct, duplicates = without_duplicates(results)
+    return distinct, unreadable + duplicates

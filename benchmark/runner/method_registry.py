@@ -40,13 +40,17 @@ def _built_in(table: str) -> dict[str, MethodEntry]:
     return entries
 
 
+def built_in_methods() -> dict[str, MethodEntry]:
+    return _built_in("METHODS")
+
+
 def add_ons() -> dict[str, MethodEntry]:
     return _built_in("ADD_ONS")
 
 
 def methods() -> dict[str, MethodEntry]:
     """Built-in methods, then packages', then those under ./submissions. The first to take a name keeps it."""
-    found = _built_in("METHODS")
+    found = built_in_methods()
     for point in entry_points(group=ENTRY_POINT_GROUP):
         description = f"From the package {point.dist.name}" if point.dist else point.value
         found.setdefault(

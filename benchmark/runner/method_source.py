@@ -54,8 +54,11 @@ def _files_along(folder: Path, parts: list[str]) -> Iterator[Path]:
 
 def source_fingerprint(files: Iterable[Path]) -> str:
     """Independent of where the files lie and of their line endings."""
-    texts = (decode_source(path.read_bytes()) for path in files)
-    return fingerprint(sorted(hashlib.sha256(text.encode()).hexdigest() for text in texts))
+    return fingerprint(sorted(map(source_digest, files)))
+
+
+def source_digest(file: Path) -> str:
+    return hashlib.sha256(decode_source(file.read_bytes()).encode()).hexdigest()
 
 
 def explain(error: BaseException, own_files: Iterable[Path]) -> str:

@@ -9,6 +9,8 @@ import torch
 
 from clbench.errors import InputError
 from clbench.protocol.execution import Execution
+from clbench.results.ranking import reference_key
+from clbench.results.shipped import shipped_references
 from clbench.runner import preflight
 from clbench.runner.environment import choose_device, require_writable
 from clbench.runner.hardware import check_execution, start_threads
@@ -161,7 +163,7 @@ def add_references(plan: Plan) -> None:
     """
     for setup in with_probes(plan.setups):
         benchmark = setup.benchmark
-        if benchmark.stages is not None:
+        if benchmark.stages is not None or _has_shipped_reference(plan, setup):
             continue
         for seed in benchmark.seeds if benchmark.scenario == "probe" else benchmark.seeds[:1]:
             if not any(_is_reference_for(job, setup, seed) for job in plan.jobs):
@@ -171,6 +173,22 @@ def add_references(plan: Plan) -> None:
                         f"{job.method.name} cannot be a reference: it must be built in and start from "
                         "random weights."
                     )
+
+
+def _has_shipped_reference(plan: Plan, setup: Setup) -> bool:
+    benchmark = setup.benchmark
+    fitting = [
+        run
+        for run in shipped_references()
+        if (run.benchmark, run.fingerprints.benchmark, run.architecture, run.overrides)
+        == (benchmark.name, benchmark.fingerprint, setup.architecture, setup.overrides)
+    ]
+    if not fitting:
+        return False
+    method = load_method(benchmark.reference)
+    job = Job(setup, method, setup.configure(method, {}), benchmark.seeds[0], plan.workplace.out)
+    # A dry run has not read the images, and takes them to be the usual ones.
+    return not plan.is_addressable(job) or reference_key(job.identity) in map(reference_key, fitting)
 
 
 def _is_reference_for(job: Job, setup: Setup, seed: int) -> bool:

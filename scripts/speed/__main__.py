@@ -20,7 +20,7 @@ def main() -> None:
     parser.add_argument("--precision", default="auto", choices=["auto", "fp32", "bf16", "fp16"])
     parser.add_argument("--compile", default="auto", choices=["auto", "on", "off"])
     parser.add_argument("--data-root", type=Path, help="a folder that holds CIFAR-100, to run on `lite`")
-    parser.add_argument("--skip-plain", action="store_true", help="leave out the plain loop")
+    parser.add_argument("--skip-plain", action="store_true", help="leave out the slowest baselines")
     generated = parser.add_argument_group(
         "without --data-root: generated JPEGs, and a backbone of your choice"
     )

@@ -11,6 +11,7 @@ import clbench
 from clbench import InputError, Method, RunError, Settings
 from clbench.backbones.locate import locate_backbone
 from clbench.data.dataset import Dataset
+from clbench.runner.method_loader import load_method
 from support.datasets import write_class_folders
 from support.runs import write
 
@@ -148,7 +149,9 @@ def test_a_run_leaves_the_callers_generators_alone(lab):
     "method", [entry["name"] for entry in clbench.list_methods() if entry["origin"] == "built-in"]
 )
 def test_every_method_runs_on_cuda(method, lab):
-    (result,) = lab.run(method, backbone="tiny-vit", device="cuda").results
+    if clbench.Need.BUDGET in load_method(method).cls.needs:
+        lab.for_pretraining()
+    result = lab.run(method, backbone="tiny-vit", device="cuda").results[-1]
     assert (result.error, result.environment.device, result.checks.batch_independent) == (None, "cuda", True)
 
 

@@ -8,7 +8,7 @@ import torch
 
 import clbench
 from clbench.learning.checkpoints import Checkpoints, SnapshotPolicy
-from clbench.learning.state import digest
+from clbench.learning.state import digest, load_tree, tensors_in
 from clbench.learning.task import Task
 from clbench.runner.incremental import IncrementalRun
 from clbench.runner.plan import Workplace, prepare
@@ -30,6 +30,45 @@ scratch = { epochs = 8, batch_size = 8, lr = 1e-2 }
 scratch_tried = true
 """
 
+PRETRAINING_TOML = """
+name = "tiny"
+scenario = "pretraining"
+dataset = "digits"
+task_sizes = [4, 2]
+class_order = [4, 0, 7, 1, 3, 6]
+train_per_class = 10
+test_per_class = 5
+seeds = [1993]
+backbone = "tiny-resnet"
+input = { image_size = 16, test_crop = 1.0 }
+recipe = { epochs = 2, batch_size = 8, batchnorm = "updating", schedule = "cosine" }
+
+[stages]
+budgets = [44, 100]
+probes = ["probe.toml"]
+probe = { method = "linear" }
+
+[stages.objective_recipes.semppl]
+optimizer = "lars"
+ssl = { hidden = 16, projection = 8, large_views = 2, label_fraction = 0.5 }
+"""
+PROBE_TOML = """
+scenario = "probe"
+dataset = "digits"
+tasks = 1
+class_order = [2, 5, 8]
+group = "natural"
+train_per_class = 10
+test_per_class = 5
+validation_share = 0.2
+rates = [0.1, 0.001]
+betas = [0.1, 1.0]
+seeds = [1993, 1996]
+input = { image_size = 16 }
+recipe = { epochs = 1 }
+scratch = { epochs = 1 }
+"""
+
 
 def write(path: Path, text: str) -> Path:
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -49,6 +88,11 @@ class Lab:
     def run(self, method, **options):
         defaults = {"benchmark": self.benchmark, "seeds": 1993, "out": self.out, "reference": False}
         return clbench.run(method, **({"device": "cpu"} | defaults | options))
+
+    def for_pretraining(self):
+        write(self.folder / "probe.toml", PROBE_TOML)
+        write(self.benchmark, PRETRAINING_TOML)
+        return self
 
     def start(self, method, *, backbone=None, overrides=None, seed=1993, device="cpu", **settings):
         """A run that has learnt nothing yet. Write `align.tau` as `align__tau`."""
@@ -82,3 +126,14 @@ def weights(module):
 
 def held_out_inputs(run):
     return run.transform.plain(run.stream.test.read(range(len(run.stream.test))))
+
+
+def final_state(report_or_folder):
+    """Every tensor of a run that kept its checkpoints, those of its memory included."""
+    folder = report_or_folder if isinstance(report_or_folder, Path) else report_or_folder.folders[0]
+    values = load_tree(max((folder / "checkpoints").glob("after-task-*")))["method"]["values"]
+    return {
+        f"{key}.{number}": tensor
+        for key, value in values.items()
+        for number, tensor in enumerate(tensors_in(value))
+    }

@@ -1,0 +1,158 @@
+"""`clbench.submit`."""
+
+import logging
+import os
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from clbench.api.check import check
+from clbench.entries import layout
+from clbench.entries.layout import Conformance, Manifest, Metadata
+from clbench.entries.pack import pack_plugin, pack_results
+from clbench.entries.verify import verify_entry
+from clbench.errors import InputError, RunError, raise_together, unknown_name
+from clbench.progress import show_messages
+from clbench.protocol.settings import validated
+from clbench.results.ranking import reference_key
+from clbench.results.schema import Result
+from clbench.results.shipped import shipped_references
+from clbench.results.store import read_results, result_files
+from clbench.runner.environment import require_writable
+from clbench.runner.method_loader import LoadedMethod, load_method
+from clbench.runner.method_registry import built_in_methods, methods
+
+log = logging.getLogger(__name__)
+
+
+def submit(
+    folder: str | Path,
+    *,
+    name: str,
+    authors: str | Sequence[str] = (),
+    licence: str = "",
+    to: str | Path = "submissions",
+    method: str | Sequence[str] | None = None,
+    benchmark: str | Sequence[str] | None = None,
+    description: str = "",
+    paper: str = "",
+    code: str = "",
+) -> Path:
+    """Pack the results in `folder` as the entry `to`/`name`, and return that. Nothing is overwritten.
+
+    `method` and `benchmark` narrow what is packed. `method` also locates a plug-in that is not NAME.py here.
+    """
+    show_messages()
+    layout.require_name(name)
+    source, entry = Path(folder).expanduser(), Path(to).expanduser() / name
+    if os.path.lexists(entry):
+        raise InputError(f"{entry} exists already. Choose another --name, or move that folder away.")
+    require_writable(entry.parent, "--to")
+    people = (authors,) if isinstance(authors, str) else tuple(authors)
+    given = {"authors": people, "licence": licence, "description": description, "paper": paper, "code": code}
+    metadata = validated(Metadata, given, "option")
+    specs = {load_method(spec).name: spec for spec in _listed(method)}
+    results = _chosen(source, list(specs), _listed(benchmark))
+    specs = {result.method: specs.get(result.method) or _locate(result.method) for result in results.values()}
+    loaded = {method_name: load_method(spec) for method_name, spec in specs.items()}
+    results = _of_present_source(results, loaded)
+    if name in built_in_methods() and not all(found.built_in for found in loaded.values()):
+        raise InputError(
+            f"A built-in method is named {name!r}, and would hide this plug-in. Choose another --name."
+        )
+
+    entry.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=entry.parent, prefix=".packing-") as staging:
+        packed = Path(staging) / name
+        manifest = Manifest(
+            runs=pack_results(results, source, packed),
+            plugin=pack_plugin(loaded, specs, packed),
+            conformance={key: _conformance(specs[key], found) for key, found in loaded.items()},
+        )
+        (packed / layout.METADATA_FILE).write_text(metadata.as_toml(), encoding="utf-8")
+        (packed / layout.MANIFEST_FILE).write_text(
+            manifest.model_dump_json(indent=1) + "\n", encoding="utf-8"
+        )
+        raise_together(problem.replace(str(packed), name) for problem in verify_entry(packed).problems)
+        packed.rename(entry)
+    if not (people and licence):
+        log.warning(
+            "Before a pull request, fill in the authors and licence in %s.", entry / layout.METADATA_FILE
+        )
+    return entry
+
+
+def _listed(names: str | Sequence[str] | None) -> list[str]:
+    parts = names.split(",") if isinstance(names, str) else names or []
+    return [str(part).strip() for part in parts if str(part).strip()]
+
+
+def _chosen(source: Path, method_names: Sequence[str], benchmark_names: Sequence[str]) -> dict[Path, Result]:
+    """Those asked for, with their stage A, their probes, and the references that are not shipped."""
+    if not source.is_dir():
+        raise InputError(f"There is no folder {source}. Give the --out of a run.")
+    stored, problems = read_results(result_files(source))
+    raise_together(problems)
+    complete = [result for result in stored.values() if result.status == "complete"]
+    for kind, names in (("method", method_names), ("benchmark", benchmark_names)):
+        for absent in set(names) - (present := {getattr(result, kind) for result in complete}):
+            raise unknown_name(kind, absent, present, f"{source} has no finished run of it.")
+
+    def wanted(result: Result) -> bool:
+        named = result.method in (method_names or [result.method])
+        return named and result.benchmark in (benchmark_names or [result.benchmark]) and not result.probe_of
+
+    if failed := [result for result in stored.values() if result.status == "failed" and wanted(result)]:
+        raise InputError(
+            f"{failed[0].method} on {failed[0].benchmark} failed on seed {failed[0].seed}. Run it again, or "
+            "leave it out with --method or --benchmark."
+        )
+    ids = {result.id for result in complete if wanted(result)}
+    ids |= {result.stage.stage_a or "" for result in complete if result.id in ids and result.stage}
+    ids |= {result.id for result in complete if result.probe_of in ids}
+    keys = {reference_key(result) for result in complete if result.id in ids}
+    keys -= set(map(reference_key, shipped_references()))
+    ids |= {result.id for result in complete if result.is_reference and reference_key(result) in keys}
+    if not ids:
+        raise InputError(f"{source} holds no such finished run. Make some with `clbench run --out {source}`.")
+    return {path: result for path, result in stored.items() if result.id in ids}
+
+
+def _locate(method: str) -> str:
+    base, plus, extensions = method.partition("+")
+    stem, colon, attribute = base.partition(":")
+    if base in methods():
+        return method
+    if Path(f"{stem}.py").is_file():
+        return f"{stem}.py{colon}{attribute}{plus}{extensions}"
+    raise InputError(
+        f"The results include the plug-in {base}. Say where it is, as in --method path/{stem}.py."
+    )
+
+
+def _of_present_source(
+    results: Mapping[Path, Result], loaded: Mapping[str, LoadedMethod]
+) -> dict[Path, Result]:
+    """A plug-in's earlier drafts stay behind: their source cannot be packed."""
+    kept = {
+        path: result
+        for path, result in results.items()
+        if loaded[result.method].built_in or result.fingerprints.method == loaded[result.method].fingerprint
+    }
+    for stale in loaded.keys() - {result.method for result in kept.values()}:
+        raise InputError(f"{stale} has been edited since all of its runs. Run it again, or undo the edit.")
+    if len(kept) < len(results):
+        log.warning("Left out %d runs of a plug-in's earlier source.", len(results) - len(kept))
+    return kept
+
+
+def _conformance(spec: str, method: LoadedMethod) -> Conformance:
+    log.info("Checking %s", method.name)
+    findings = check(spec)
+    if failed := [finding for finding in findings if finding.outcome == "failed"]:
+        raise RunError(
+            f"{method.name} breaks a rule of `clbench check`: {failed[0].rule}. {failed[0].advice}"
+        )
+    return Conformance(
+        fingerprint=method.fingerprint, findings={found.rule: found.outcome for found in findings}
+    )

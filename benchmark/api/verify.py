@@ -1,0 +1,50 @@
+"""`clbench.verify`."""
+
+import tempfile
+from pathlib import Path
+
+from clbench.entries.layout import is_entry
+from clbench.entries.verify import Verification, entries_in, verify_entry
+from clbench.errors import InputError
+from clbench.results.store import without_duplicates
+
+DEFAULT_TOLERANCE = 2.0
+
+
+def verify(
+    path: str | Path,
+    *,
+    rerun: bool = False,
+    tolerance: float = DEFAULT_TOLERANCE,
+    data_root: str | Path | None = None,
+    device: str | None = None,
+    out: str | Path | None = None,
+) -> list[Verification]:
+    """Check an entry, or each one in a folder of entries.
+
+    Only `rerun` executes an entry's code. It trains again, in `out` or a temporary folder, and fails any
+    accuracy that is more than `tolerance` points from the one claimed.
+    """
+    folder = Path(path).expanduser()
+    if not (folder.is_dir() and entries_in(folder)):
+        raise InputError(
+            f"{folder} is neither an entry nor a folder of entries. Make one with `clbench submit`."
+        )
+    if not tolerance >= 0:
+        raise InputError(f"--tolerance is in points of accuracy, 0 or more, not {tolerance}.")
+    # A folder among entries that lacks their files is a broken entry, not something to pass over.
+    members = (
+        [folder] if is_entry(folder) else [child for child in sorted(folder.glob("[!._]*")) if child.is_dir()]
+    )
+    found = list(map(verify_entry, members))
+    results = {file: result for entry in found if entry.passed for file, result in entry.results.items()}
+    for problem in without_duplicates(results)[1]:
+        next(
+            entry for entry in found if any(problem.startswith(str(file)) for file in entry.results)
+        ).problems.append(problem)
+    for entry in (entry for entry in found if rerun and entry.passed):
+        from clbench.api.rerun import rerun_entry
+
+        with tempfile.TemporaryDirectory() as scratch:
+            rerun_entry(entry, tolerance, data_root, device, Path(out or scratch).expanduser() / entry.name)
+    return found

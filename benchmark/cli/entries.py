@@ -1,0 +1,76 @@
+"""`clbench submit` and `clbench verify`."""
+
+import json
+import logging
+from datetime import date
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import clbench
+from clbench.cli import options
+
+log = logging.getLogger(__name__)
+
+
+def submit(
+    folder: Annotated[Path, typer.Argument(help="The --out of your runs.")],
+    name: Annotated[str, typer.Option(help="The entry's name, and its folder's.")],
+    to: Annotated[Path, typer.Option(help="The folder of entries.")] = Path("submissions"),
+    author: Annotated[list[str] | None, typer.Option(help="Repeat it for each.")] = None,
+    licence: Annotated[
+        str, typer.Option("--licence", "--license", help="Of the entry's files, such as MIT.")
+    ] = "",
+    paper: Annotated[str, typer.Option(metavar="URL", help="Where the method is described.")] = "",
+    code: Annotated[str, typer.Option(metavar="URL", help="Where its code lives.")] = "",
+    description: Annotated[str, typer.Option(help="A sentence for the leaderboard.")] = "",
+    method: Annotated[str | None, typer.Option(metavar="NAME|FILE[,...]", help="Pack only these.")] = None,
+    benchmark: Annotated[str | None, typer.Option(metavar="NAME[,...]", help="Pack only these.")] = None,
+) -> None:
+    """Pack results, predictions, metadata and the plug-in as an entry, ready for a pull request."""
+    entry = clbench.submit(
+        folder,
+        name=name,
+        to=to,
+        authors=author or (),
+        licence=licence,
+        paper=paper,
+        code=code,
+        description=description,
+        method=method,
+        benchmark=benchmark,
+    )
+    print(f"Packed and verified: {entry}")
+
+
+def verify(
+    path: Annotated[Path, typer.Argument(help="An entry, or a folder of entries.")],
+    rerun: Annotated[
+        bool, typer.Option("--rerun", help="Train again and compare. Runs the entry's code.")
+    ] = False,
+    tolerance: Annotated[
+        float, typer.Option(help="The points of accuracy that a rerun may differ by.")
+    ] = 2.0,
+    data_root: options.DataRoot = None,
+    device: options.Device = None,
+    out: Annotated[Path | None, typer.Option(help="Keep the rerun here, so that it can be resumed.")] = None,
+) -> None:
+    """Check entries, and recompute every score from its predictions."""
+    entries = clbench.verify(
+        path, rerun=rerun, tolerance=tolerance, data_root=data_root, device=device, out=out
+    )
+    for entry in entries:
+        outcome = (
+            f"{len(entry.results)} runs {'rerun' if rerun else 'rescored'}" if entry.passed else "FAILED"
+        )
+        print(
+            f"{entry.name}: {outcome}", *(f"  {line}" for line in [*entry.problems, *entry.remarks]), sep="\n"
+        )
+        if rerun and entry.passed and entry.manifest:
+            print("  A maintainer marks it as rerun with this line in reruns.toml, beside the entries:")
+            print(
+                f'  {json.dumps(entry.name)} = {{ digest = "{entry.manifest.digest}", on = {date.today()} }}'
+            )
+    if not all(entry.passed for entry in entries):
+        raise typer.Exit(1)

@@ -1,0 +1,1 @@
+"""Submissions: packing them, and checking them without running their code."""

@@ -1,0 +1,134 @@
+"""The files of an entry. docs/submitting.md describes them."""
+
+import json
+import re
+from pathlib import Path, PurePosixPath
+from typing import Annotated, Literal, TypeVar
+
+from pydantic import AfterValidator, BaseModel, Field, StringConstraints, ValidationError
+
+from clbench.errors import InputError
+from clbench.files import fingerprint
+from clbench.protocol.settings import Settings, describe_invalid
+from clbench.results.schema import Record
+from clbench.results.store import MAX_RESULT_BYTES, NewerFormatError
+from clbench.toml_files import read_toml
+
+FORMAT_VERSION = 1
+METADATA_FILE, MANIFEST_FILE, PLUGIN_FILE = "submission.toml", "manifest.json", "method.py"
+RESULTS_FOLDER = "results"
+RERUNS_FILE = "reruns.toml"
+
+Model = TypeVar("Model", bound=BaseModel)
+
+
+def _web_address(text: str) -> str:
+    if text and not re.fullmatch(r"https?://[^\s<>\"']+", text):
+        raise ValueError("give an address that starts with https://, or leave it empty")
+    return text
+
+
+def _inside(text: str) -> str:
+    path = PurePosixPath(text)
+    if path.is_absolute() or ".." in path.parts or re.search(r"[\\:\0]", text):
+        raise ValueError("a path must stay within the entry")
+    return text
+
+
+Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=200)]
+Address = Annotated[
+    str, StringConstraints(strip_whitespace=True, max_length=500), AfterValidator(_web_address)
+]
+Inside = Annotated[str, AfterValidator(_inside)]
+
+
+class Metadata(Settings):
+    authors: tuple[Text, ...] = Field(default=(), max_length=100)
+    licence: str = Field(default="", max_length=200)
+    description: str = Field(default="", max_length=2000)
+    paper: Address = ""
+    code: Address = ""
+
+    def as_toml(self) -> str:
+        # JSON's strings and lists are TOML's too, but for the delete character.
+        lines = (
+            f"{key} = {json.dumps(value, ensure_ascii=False)}\n" for key, value in self.model_dump().items()
+        )
+        return "".join(lines).replace("\x7f", "\\u007f")
+
+
+class Conformance(Record):
+    """What `clbench check` found when the entry was packed."""
+
+    fingerprint: str
+    findings: dict[str, Literal["passed", "failed", "skipped"]]
+
+
+class Plugin(Record):
+    name: str
+    """As the results have it, without add-ons."""
+    attribute: str = ""
+    files: list[Inside]
+    built_in_digests: dict[str, list[str]]
+    """For each method that uses it, the built-in files that it imported. Later releases may change those."""
+
+
+class Manifest(Record):
+    format_version: int = FORMAT_VERSION
+    runs: dict[Inside, str]
+    """Each run's folder, and the digest of its result and predictions."""
+    conformance: dict[str, Conformance]
+    plugin: Plugin | None = None
+
+    @property
+    def digest(self) -> str:
+        return fingerprint(self.runs)
+
+
+def require_name(name: str) -> None:
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}", name):
+        raise InputError(
+            f"{name!r} cannot name an entry. Use up to 64 letters, digits, _ and -, and no path."
+        )
+
+
+def is_entry(folder: Path) -> bool:
+    return (folder / METADATA_FILE).exists() or (folder / MANIFEST_FILE).exists()
+
+
+def read_metadata(entry: Path) -> Metadata:
+    return _validated(Metadata, read_toml(_modest(entry / METADATA_FILE)), entry / METADATA_FILE)
+
+
+def read_manifest(entry: Path) -> Manifest:
+    path = _modest(entry / MANIFEST_FILE)
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(
+            f"{path} cannot be read ({error}). Pack the entry again with `clbench submit`."
+        ) from None
+    version = content.get("format_version") if isinstance(content, dict) else None
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise NewerFormatError(f"{path} has format {version}, newer than {FORMAT_VERSION}. Upgrade clbench.")
+    return _validated(Manifest, content, path)
+
+
+def rerun_digests(folder: Path) -> dict[str, str]:
+    """The entries in `folder` that maintainers have rerun, each as it was then."""
+    path = folder / RERUNS_FILE
+    tables = read_toml(path) if path.exists() else {}
+    return {name: str(table.get("digest")) for name, table in tables.items() if isinstance(table, dict)}
+
+
+def _modest(path: Path) -> Path:
+    if path.is_file() and path.stat().st_size > MAX_RESULT_BYTES:
+        raise InputError(f"{path} is oversized: more than {MAX_RESULT_BYTES:,} bytes.")
+    return path
+
+
+def _validated(model: type[Model], content: object, path: Path) -> Model:
+    try:
+        return model.model_validate(content)
+    except ValidationError as error:
+        raise InputError(f"{path}: {describe_invalid(error, 'key', model.model_fields)}") from None

@@ -1,0 +1,110 @@
+"""Checks one result against its own predictions and its benchmark."""
+
+import hashlib
+import json
+import zipfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from clbench.data.catalog import DATASETS
+from clbench.files import file_digest, fingerprint
+from clbench.protocol.benchmark import Benchmark
+from clbench.protocol.splits import Split, split_for
+from clbench.results.metrics import accuracy_matrix, count_per_task, in_distribution, labels_digest, summarise
+from clbench.results.schema import Result, RunIdentity
+from clbench.results.store import NOT_SEEN, PREDICTIONS_FILE, RESULT_FILE, read_predictions
+
+MAX_PREDICTION_BYTES = 200_000_000
+TOLERANCE = 1e-6
+
+
+def run_digest(folder: Path) -> str:
+    """Of the result's content and not its bytes, which git may give other line endings."""
+    content = json.loads((folder / RESULT_FILE).read_bytes())
+    return hashlib.sha256(
+        f"{fingerprint(content)}{file_digest(folder / PREDICTIONS_FILE)}".encode()
+    ).hexdigest()
+
+
+def faults_of(result: Result, folder: Path, benchmark: Benchmark | None) -> list[str]:
+    """`benchmark` is the registered one, if the result is of its present version."""
+    if result.status != "complete":
+        return ["it is a failed run"]
+    faults = [*_identity_faults(result, folder), *(_protocol_faults(result, benchmark) if benchmark else [])]
+    try:
+        with zipfile.ZipFile(folder / PREDICTIONS_FILE) as archive:
+            if sum(member.file_size for member in archive.infolist()) > MAX_PREDICTION_BYTES:
+                return [*faults, f"{PREDICTIONS_FILE} is oversized"]
+        labels, predictions = read_predictions(folder)
+    except (OSError, ValueError, KeyError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
+        return [*faults, f"{PREDICTIONS_FILE} cannot be read ({error})"]
+    if benchmark and is_pinned(result, benchmark) and labels_digest(labels) != benchmark.test_labels:
+        faults.append(f"its labels are not the test labels of {benchmark.name}")
+    return faults + list(_score_faults(result, labels, predictions))
+
+
+def is_pinned(result: Result, benchmark: Benchmark) -> bool:
+    """Other budgets, or another stage A, leave the test images as they are."""
+    return bool(benchmark.test_labels) and result.overrides.keys() <= {"budgets", "stage_a", "stage_a_epochs"}
+
+
+def _identity_faults(result: Result, folder: Path) -> Iterator[str]:
+    # From the keys that the file has: a later release's new ones were not in its hash.
+    stored = json.loads((folder / RESULT_FILE).read_bytes())
+    if fingerprint({key: stored[key] for key in RunIdentity.model_fields if key in stored})[:16] != result.id:
+        yield "its id is not the hash of its settings, so one of them was edited"
+    if result.custom != bool(result.overrides):
+        yield "`custom` disagrees with `overrides`"
+    if any(result.config.get(key) != value for key, value in result.changed_settings.items()):
+        yield "`changed_settings` disagrees with `config`"
+    if not (result.checks and result.checks.batch_independent):
+        yield "its predictions depend on the test batch"
+    if result.sweep:
+        scored = [trial for trial in result.sweep.trials if trial.score is not None]
+        if not scored or max(scored, key=lambda trial: trial.score or 0).settings != result.sweep.chosen:
+            yield "its sweep did not choose the trial that was best on validation images"
+
+
+def _protocol_faults(result: Result, benchmark: Benchmark) -> Iterator[str]:
+    plain_scratch = result.method == benchmark.reference and result.starts_from == "random"
+    if result.is_reference and not (plain_scratch and not result.changed_settings):
+        yield "it claims to be a scratch reference, and is another method or recipe"
+    if result.scenario != benchmark.scenario:
+        yield f"{benchmark.name} is not {result.scenario}"
+    if result.custom:
+        return
+    if result.fingerprints.benchmark != benchmark.fingerprint:
+        yield f"it ran another protocol than version {benchmark.version} of {benchmark.name}"
+    if benchmark.dataset in DATASETS and 0 <= result.seed < 2**32:
+        split = split_for(benchmark, DATASETS[benchmark.dataset].classes, result.seed)
+        if split != Split(tuple(result.class_order), tuple(result.task_sizes)):
+            yield f"its tasks are not those of seed {result.seed}"
+
+
+def _score_faults(result: Result, labels: np.ndarray, predictions: np.ndarray) -> Iterator[str]:
+    split, rows = (
+        Split(tuple(result.class_order), tuple(result.task_sizes)),
+        1 if result.stage else len(result.task_sizes),
+    )
+    whole_numbers = labels.dtype.kind == predictions.dtype.kind == "i"
+    if not whole_numbers or labels.ndim != 1 or predictions.shape != (rows, len(labels)):
+        yield f"its predictions are not {rows} rows of whole numbers, each as long as its labels"
+        return
+    if count_per_task(split, labels) != result.test_counts or sum(result.test_counts) != len(labels):
+        yield "`test_counts` disagrees with its labels"
+        return
+    if not np.isin(predictions, [NOT_SEEN, *result.class_order]).all():
+        yield "it predicts labels that are not among its classes"
+    if result.in_distribution:
+        claimed, found = dict(result.in_distribution), dict(in_distribution(split, labels, predictions[0]))
+    else:
+        accuracy = accuracy_matrix(split, labels, predictions)
+        claimed, found = dict(result.metrics or {}), dict(summarise(accuracy, result.test_counts))
+        if not np.allclose(np.concatenate(accuracy), np.concatenate(result.accuracy), rtol=0, atol=TOLERANCE):
+            yield "its accuracy matrix is not what its predictions give"
+    for name, value in found.items():
+        if (value is None) != (claimed[name] is None) or abs((value or 0) - (claimed[name] or 0)) > TOLERANCE:
+            yield f"it claims {name} {claimed[name]}, and its predictions give {value}"

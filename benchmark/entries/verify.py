@@ -1,0 +1,171 @@
+"""Checks an entry from its files alone. Nothing here imports or runs submitted code."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from clbench.entries import layout
+from clbench.entries.layout import Manifest, Metadata, Plugin
+from clbench.entries.rescore import faults_of, is_pinned, run_digest
+from clbench.errors import InputError
+from clbench.files import fingerprint
+from clbench.protocol.benchmark import Benchmark
+from clbench.protocol.registry import benchmarks
+from clbench.results.origin import Origin
+from clbench.results.ranking import label_of, reference_key, row_key
+from clbench.results.schema import Result
+from clbench.results.store import RESULT_FILE, read_results, without_duplicates
+from clbench.runner.method_registry import add_ons, built_in_methods
+from clbench.runner.method_source import source_digest, source_files
+
+MAX_ENTRY_BYTES = 200_000_000
+
+
+@dataclass
+class Verification:
+    folder: Path
+    problems: list[str] = field(default_factory=list)
+    """Each fails the entry."""
+    remarks: list[str] = field(default_factory=list)
+    results: dict[Path, Result] = field(default_factory=dict)
+    metadata: Metadata | None = None
+    manifest: Manifest | None = None
+
+    @property
+    def name(self) -> str:
+        return self.folder.resolve().name
+
+    @property
+    def passed(self) -> bool:
+        return not self.problems
+
+
+def entries_in(folder: Path) -> list[Path]:
+    """The folder if it is an entry, or else the entries directly within it."""
+    return (
+        [folder]
+        if layout.is_entry(folder)
+        else [child for child in sorted(folder.iterdir()) if layout.is_entry(child)]
+    )
+
+
+def verify_entry(folder: Path) -> Verification:
+    found = Verification(folder)
+    try:
+        layout.require_name(found.name)
+        _require_plain_files(folder)
+        found.metadata, found.manifest = layout.read_metadata(folder), layout.read_manifest(folder)
+        rerun = layout.rerun_digests(folder.resolve().parent).get(found.name) == found.manifest.digest
+    except InputError as error:
+        found.problems.append(str(error))
+        return found
+    results, found.problems = read_results(sorted(folder.rglob(RESULT_FILE)))
+    origin = Origin(found.name, "rerun" if rerun else "rescored")
+    found.results = {path: result.with_origin(origin) for path, result in results.items()}
+    registered = benchmarks()
+    for path, result in found.results.items():
+        benchmark = _benchmark_of(result, registered)
+        found.problems += [f"{path}: {fault}." for fault in faults_of(result, path.parent, benchmark)]
+        if not (benchmark and is_pinned(result, benchmark)):
+            found.remarks.append(
+                f"The labels of {result.benchmark} are unpinned, so they were taken on trust."
+            )
+    if not (found.metadata.authors and found.metadata.licence):
+        found.remarks.append(f"{layout.METADATA_FILE} does not yet name both the authors and a licence.")
+    found.remarks = list(dict.fromkeys(found.remarks))
+    found.problems += without_duplicates(found.results)[1]
+    found.problems += [f"{folder}: {fault}." for fault in _entry_faults(found, found.manifest, registered)]
+    return found
+
+
+def _benchmark_of(result: Result, registered: Mapping[str, Benchmark]) -> Benchmark | None:
+    """An older version's protocol is no longer known. A newer one's is checked as today's, and so fails."""
+    benchmark = registered.get(result.benchmark)
+    return benchmark if benchmark and not 1 <= result.benchmark_version < benchmark.version else None
+
+
+def _require_plain_files(folder: Path) -> None:
+    paths = [folder, *folder.rglob("*")]
+    if odd := next(
+        (path for path in paths if path.is_symlink() or not (path.is_file() or path.is_dir())), None
+    ):
+        raise InputError(f"{odd} is a link or a device. An entry holds plain files only.")
+    if sum(path.stat().st_size for path in paths) > MAX_ENTRY_BYTES:
+        raise InputError(
+            f"{folder} is oversized: more than {MAX_ENTRY_BYTES:,} bytes. Leave out weights and data."
+        )
+
+
+def _entry_faults(
+    found: Verification, manifest: Manifest, registered: Mapping[str, Benchmark]
+) -> Iterator[str]:
+    results = list(found.results.values())
+    present = {path.parent.relative_to(found.folder).as_posix(): path.parent for path in found.results}
+    if not manifest.runs:
+        yield "it holds no results"
+    for name in sorted(manifest.runs.keys() | present.keys()):
+        if name not in present:
+            yield f"the run {name} was packed, and is now missing or unreadable"
+        elif name not in manifest.runs:
+            yield f"the run {name} is not in its manifest"
+        elif _digest_or_none(present[name]) != manifest.runs[name]:
+            yield f"the run {name} has changed since it was packed"
+    yield from missing_seeds(results, registered)
+    for method, source in sorted({(result.method, result.fingerprints.method) for result in results}):
+        yield from _method_faults(method, source, found.folder, manifest)
+
+
+def _digest_or_none(folder: Path) -> str | None:
+    try:
+        return run_digest(folder)
+    except OSError:
+        return None
+
+
+def missing_seeds(results: list[Result], registered: Mapping[str, Benchmark]) -> Iterator[str]:
+    """A row holds the benchmark's first seed, or its first two, and so on: nobody picks their best."""
+    rows: dict[str, list[Result]] = defaultdict(list)
+    stages = {result.id for result in results}
+    for result in results:
+        line = [
+            row_key(result),
+            result.config,
+            result.backbone,
+            result.stage and result.stage.budget,
+            result.probe_of,
+        ]
+        weights = result.fingerprints.weights
+        rows[fingerprint([reference_key(result), weights, line])].append(result)
+        if result.probe_of and result.probe_of not in stages:
+            yield f"a probe on {result.benchmark} lacks its pretraining run, {result.probe_of}"
+    for runs in rows.values():
+        benchmark, seeds = _benchmark_of(runs[0], registered), sorted(run.seed for run in runs)
+        if benchmark and "seeds" not in runs[0].overrides and seeds != sorted(benchmark.seeds[: len(seeds)]):
+            yield (
+                f"{label_of(runs[0])} on {benchmark.name} has the seeds {', '.join(map(str, seeds))}. "
+                f"A row takes {', '.join(map(str, benchmark.seeds))} in that order, and no other"
+            )
+
+
+def _method_faults(method: str, source: str, folder: Path, manifest: Manifest) -> Iterator[str]:
+    (base, *extensions), record, plugin = method.split("+"), manifest.conformance.get(method), manifest.plugin
+    if record is None or set(record.findings.values()) != {"passed"}:
+        yield f"{method} has no record of passing `clbench check`"
+    if base in built_in_methods() and set(extensions) <= add_ons().keys():
+        return
+    if plugin is None or plugin.name != base:
+        yield f"{method} is neither built in nor packed"
+    elif _packed_fingerprint(folder, plugin, method) != source or (record and record.fingerprint != source):
+        yield f"the packed source of {method} is not the one that made its results"
+
+
+def _packed_fingerprint(folder: Path, plugin: Plugin, method: str) -> str | None:
+    files = {(folder / name).resolve() for name in plugin.files}
+    try:
+        main = folder / layout.PLUGIN_FILE
+        if not files or (main.exists() and not source_files(main, {"": folder}) <= files):
+            return None
+        return fingerprint(sorted([*map(source_digest, files), *plugin.built_in_digests.get(method, [])]))
+    except (OSError, ValueError, SyntaxError, IndexError, RecursionError):
+        return None

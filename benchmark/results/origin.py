@@ -1,0 +1,15 @@
+"""Where a result came from, and how far it has been checked. No result file can claim this for itself."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Trust = Literal["self-reported", "rescored", "rerun"]
+
+
+@dataclass(frozen=True)
+class Origin:
+    entry: str = ""
+    """The submission that holds it; empty for a local run."""
+    trust: Trust = "self-reported"
+    shipped: bool = False
+    """One of the maintainers' scratch runs, which come with the package."""

@@ -1,0 +1,55 @@
+"""Every row of every ranking, as numbers."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from clbench.leaderboard.table import Table
+from clbench.results.intervals import interval
+from clbench.results.pretraining import compare_strategies
+from clbench.results.ranking import Entry, describe_settings, rank
+from clbench.results.schema import Result
+
+ALL_RESULTS = "all"
+_METRICS = ("inc_acc", "learning_acc", "forgetting")
+_TEXT = ("benchmark", "backbone", "overrides", "method", "role", "seeds", "entry", "checked")
+
+
+def flat_rows(results: Sequence[Result]) -> list[dict[str, Any]]:
+    rows = []
+    for ranking in rank(results):
+        rows += [_row(entry, entry.unranked_because or "ranked") for entry in ranking.entries]
+        rows += [_row(ranking.reference, "reference")] if ranking.reference else []
+    for point in (point for comparison in compare_strategies(results) for point in comparison.points):
+        label = f"{point.label}, {point.objective}, {point.stage.budget} images"
+        rows.append(_row(Entry(label, point.runs, None), "pretraining"))
+    return rows
+
+
+def flat_table(results: Sequence[Result]) -> Table:
+    def text(value: object) -> str:
+        return "" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
+
+    return Table.of(
+        ALL_RESULTS, ({key: text(value) for key, value in row.items()} for row in flat_rows(results)), _TEXT
+    )
+
+
+def _row(entry: Entry, role: str) -> dict[str, Any]:
+    run = entry.runs[0]
+    metrics = {name: entry.metric(name) if run.metrics else None for name in _METRICS}
+    return {
+        "benchmark": run.benchmark,
+        "backbone": run.backbone,
+        "overrides": describe_settings(run.overrides),
+        "method": entry.label,
+        "role": role,
+        "relative": entry.relative,
+        "accuracy": entry.accuracy,
+        "ci95": interval(list(entry.by_seed.values())).margin,
+        "scratch": entry.scratch,
+        **{name: value and value[0] for name, value in metrics.items()},
+        "seeds": " ".join(map(str, entry.seeds)),
+        **{name: round(entry.cost(name)) for name in ("memory_images", "flops", "state_bytes")},
+        "entry": run.origin.entry,
+        "checked": run.origin.trust,
+    }

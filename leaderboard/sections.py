@@ -1,0 +1,106 @@
+"""What the pages show of a ranking, of a suite's standings, and of one method's row."""
+
+from collections.abc import Sequence
+from statistics import fmean
+from typing import Any
+
+from clbench.leaderboard import plots, tables
+from clbench.leaderboard.table import Table
+from clbench.results.ranking import Entry, Ranking, describe_settings
+from clbench.results.schema import Result, TuningLog
+from clbench.results.standings import Standings
+
+Section = dict[str, Any]
+
+
+def ranking_section(ranking: Ranking, name: str) -> Section:
+    run, accuracy = ranking.example, f"{tables.ACCURACY[ranking.example.scenario]} (%)"
+    aside = {"scratch": ranking.reference, "joint": ranking.joint}
+    shown = [entry for entry in ranking.entries if entry is not ranking.joint]
+    seen = "tasks" if run.scenario == "task-incremental" else "classes"
+    curves = plots.lines_over_tasks(
+        {entry.label: entry.curve for entry in shown},
+        f"Accuracy on the seen {seen} (%)",
+        dashed={f"{entry.label} (reference)": entry.curve for entry in aside.values() if entry},
+    )
+
+    def against(cost: str, title: str) -> plots.Figure:
+        entries = [*shown, *filter(None, aside.values())]
+        return plots.points_by_cost(
+            {entry.label: (entry.cost(cost), entry.accuracy) for entry in entries}, title, accuracy
+        )
+
+    return {
+        "run": run,
+        "overrides": ranking.overrides,
+        "table": tables.ranking_table(ranking, name),
+        "notes": tables.ranking_notes(ranking),
+        "references": _references(ranking),
+        "curves": None if run.kind == "probe" else curves,
+        "costs": {
+            "Accuracy against compute": against("flops", "FLOPs of learning"),
+            "Accuracy against state": against("state_bytes", "Bytes carried between tasks"),
+        },
+    }
+
+
+def standings_section(standings: Standings, name: str) -> Section:
+    only = standings.example if len(standings.benchmarks) == 1 else None
+    return {
+        "run": standings.example.example,
+        "overrides": standings.example.overrides,
+        "table": tables.standings_table(standings, name),
+        "notes": tables.standings_notes(standings),
+        "references": _references(only) if only else [],
+        "benchmarks": list(standings.rankings),
+        "ranking": only,
+    }
+
+
+def _references(ranking: Ranking) -> list[tuple[str, str, Entry | None]]:
+    return [
+        ("Scratch", "random weights, all data at once", ranking.reference),
+        ("Frozen", "the best fixed backbone without replay", ranking.frozen),
+        ("Joint", "these weights, all data at once", ranking.joint),
+    ]
+
+
+def row_section(entry: Entry, name: str) -> Section:
+    run = entry.runs[0]
+    rows = zip(*(each.accuracy for each in entry.runs), strict=True)
+    matrix = [[fmean(cell) for cell in zip(*row, strict=True)] for row in rows]
+    unused = "ssl." if run.config.get("objective") == "supervised" else ()
+    return {
+        "entry": entry,
+        "run": run,
+        "overrides": describe_settings(run.overrides),
+        "relative": tables.as_relative(entry.relative),
+        "table": Table.of(name, map(_seed_row, entry.runs), ["Hardware", "Run"]),
+        "matrix": plots.accuracy_matrix(matrix) if len(matrix) > 1 else None,
+        "settings": {key: value for key, value in run.config.items() if not key.startswith(unused)},
+        "searches": [_search(log, f"{name}-search-{number}") for number, log in enumerate(run.tuning, 1)],
+    }
+
+
+def _seed_row(run: Result) -> dict[str, str]:
+    where = run.environment
+    chosen = {"Chosen": describe_settings(run.sweep.chosen) if run.sweep else ""}
+    return {
+        "Seed": str(run.seed),
+        "Accuracy": f"{run.score:.2f}",
+        **(chosen if any(isinstance(value, list) for value in run.config.values()) else {}),
+        "Seconds": f"{run.cost.seconds:.0f}",
+        "Hardware": f"{where.hardware}, {where.precision}",
+        "Run": run.id,
+    }
+
+
+def _search(log: TuningLog, name: str) -> Section:
+    rows: Sequence[dict[str, str]] = [
+        {
+            "Trial": describe_settings(trial.settings),
+            "Validation": "failed" if trial.score is None else f"{trial.score:.1f}",
+        }
+        for trial in log.trials
+    ]
+    return {"log": log, "table": Table.of(name, rows, ["Trial"])}

@@ -1,0 +1,88 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats
+
+from clbench.leaderboard.tables import reference_note, standings_table
+from clbench.results import shipped
+from clbench.results.intervals import paired_difference, verdict
+from clbench.results.origin import Origin
+from clbench.results.ranking import rank
+from clbench.results.standings import standings
+from support.runs import Lab
+
+
+@pytest.fixture(scope="module")
+def invent(tmp_path_factory):
+    method, scratch = Lab(tmp_path_factory.mktemp("lab")).run("ncm", reference=True).results
+
+    def invent(name, benchmark, accuracy, **changes):
+        base = scratch if name == "scratch" else method
+        metrics = base.metrics.model_copy(update={"last_acc": accuracy})
+        return base.model_copy(
+            update={"method": name, "benchmark": benchmark, "metrics": metrics, "id": name + benchmark}
+            | changes
+        )
+
+    return invent
+
+
+@given(
+    st.lists(st.tuples(st.integers(0, 100), st.integers(0, 100)), min_size=2, max_size=6).filter(
+        lambda pairs: len({a - b for a, b in pairs}) > 1
+    )
+)
+def test_paired_intervals_are_scipys(pairs):
+    first, second = zip(*pairs, strict=True)
+    found = paired_difference(dict(enumerate(first)) | {99: 0}, dict(enumerate(second)))
+    assert (found.mean - found.margin, found.mean + found.margin) == pytest.approx(
+        stats.ttest_rel(first, second).confidence_interval()
+    )
+
+
+def test_no_winner_is_declared_inside_the_noise():
+    leader = {1: 50, 2: 40, 3: 60}
+    assert verdict({"a": leader, "b": {1: 48, 2: 38.1, 3: 57.9}}, "points").startswith("a is ahead")
+    assert verdict({"a": leader, "b": {1: 40, 2: 41, 3: 50}}, "points").startswith("No winner")
+    assert verdict({"a": leader, "b": {1: 48, 2: 38, 3: 58.1}, "c": {1: 5}}, "points").endswith("a from c.")
+
+
+def test_a_suite_ranks_by_relative_score_flags_accuracy_and_shows_gaps(invent):
+    scores = {"scratch": (5, 50), "lucky": (20, 50), "solid": (10, 90), "partial": (99,)}
+    results = [
+        invent(name, benchmark, value)
+        for name, row in scores.items()
+        for benchmark, value in zip("xy", row, strict=False)
+    ]
+    (found,) = standings(["x", "y"], rank(results))
+    assert [row[:4] for row in standings_table(found, "").texts()] == [
+        ["1 (2 by accuracy)", "lucky", "+150.0%", "35.0"],
+        ["2 (1 by accuracy)", "solid", "+90.0%", "50.0"],
+        ["", "partial (unranked: lacks a benchmark)", "-", "-"],
+        ["", "scratch (the denominator)", "-", "27.5"],
+    ]
+    (without,) = standings(["x", "y"], rank(results[1:]))
+    assert (without.ranked, without.rows[0].unranked_because) == ([], "lacks a reference")
+
+
+def test_unlike_runs_never_share_a_suites_table(invent):
+    unlike = [
+        {"backbone": "other"},
+        {"custom": True, "overrides": {"limit": 2}},
+        {"benchmark_version": 2},
+        {},
+    ]
+    assert len(standings(["x"], rank(invent("a", "x", 9, **changes) for changes in unlike))) == 4
+
+
+def test_a_shipped_reference_beats_any_other_and_is_not_run_again(lab, monkeypatch):
+    (maintainers,) = lab.run("scratch", seeds=1996, out=lab.folder / "theirs").results
+    references = (maintainers.with_origin(Origin(trust="rescored", shipped=True)),)
+    monkeypatch.setattr(shipped, "shipped_references", lambda: references)
+    monkeypatch.setattr("clbench.runner.plan.shipped_references", lambda: references)
+    lab.run("scratch")
+    report = lab.run("ncm", reference=True)
+    assert [result.method for result in report.results] == ["ncm"]
+    assert report.rankings[0].entries[0].scratch == maintainers.score
+    assert "one shipped run" in reference_note(report.rankings[0])
+    assert [result.method for result in lab.run("ncm", reference=True, limit=3).results] == ["ncm", "scratch"]

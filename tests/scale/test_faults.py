@@ -1,0 +1,118 @@
+"""Kills, a full disk and damaged files lose no finished work and change no result."""
+
+import errno
+import multiprocessing
+import os
+import random
+import time
+
+import pytest
+
+import clbench
+from clbench.files import file_digest
+from clbench.learning import state
+from support.runs import Lab
+
+pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
+
+WORK = {
+    "method": "derpp+align,linear-replay,finetune",
+    "settings": {"epochs": 12, "align.epochs": 1},
+    "snapshot_steps": 5,
+}
+WORK |= {"overrides": {"validation_share": 0.2, "rates": [0.1, 0.01]}, "seeds": "1993,1996"}
+
+
+def outcomes(report):
+    pairs = zip(report.results, report.folders, strict=True)
+    return [
+        (result.accuracy, result.cost.steps, clbench.read_predictions(folder)[1].tolist())
+        for result, folder in pairs
+    ]
+
+
+def finished(lab):
+    return {path: file_digest(path) for path in lab.out.rglob("result.json")}
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    return Lab(tmp_path_factory.mktemp("unbroken")).run(**WORK)
+
+
+def test_twenty_kills_at_random_moments(lab, unbroken, monkeypatch):
+    # Forks of a process that has imported clbench start at once.
+    context, draws = multiprocessing.get_context("forkserver"), random.Random(0)
+    context.set_forkserver_preload(["clbench.api.run", "sklearn.datasets"])
+    monkeypatch.setenv("CLBENCH_CACHE", str(lab.folder / "cache"))
+    options = WORK | {"benchmark": lab.benchmark, "out": lab.out, "reference": False, "device": "cpu"}
+    pause, kept = sum(result.cost.seconds for result in unbroken.results) / 25, {}
+
+    def starts():
+        return sum(path.read_text().count('"start"') for path in lab.out.rglob("log.jsonl"))
+
+    for _ in range(20):
+        process, before = context.Process(target=clbench.run, kwargs=options), starts()
+        process.start()
+        while process.is_alive() and starts() == before:
+            time.sleep(0.01)
+        time.sleep(draws.uniform(0, pause))
+        process.kill()
+        process.join()
+        assert process.exitcode == -9
+        assert finished(lab).items() >= kept.items()
+        kept = finished(lab)
+    assert outcomes(lab.run(**WORK)) == outcomes(unbroken)
+    assert finished(lab).items() >= kept.items()
+
+
+def test_a_full_disk_stops_the_command_and_fails_no_run(lab, unbroken, monkeypatch):
+    save, written = state.save_file, []
+
+    def filling(tensors, path, metadata):
+        written.append(path)
+        if "checkpoints" in path.parts and len(written) % 41 == 0:
+            path.write_bytes(b"half")
+            raise OSError(errno.ENOSPC, "No space left on device")
+        save(tensors, path, metadata)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(state, "save_file", filling)
+        for _ in range(3):
+            with pytest.raises(OSError, match="No space left"):
+                lab.run(**WORK)
+            assert "failed" not in {cell.state for cell in clbench.status(lab.out)}
+    assert finished(lab)
+    assert outcomes(lab.run(**WORK)) == outcomes(unbroken)
+
+
+def test_a_failed_write_is_reported_as_the_systems_error(tmp_path):
+    import resource
+
+    import torch
+
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2**26, limits[1]))
+    try:
+        with pytest.raises(OSError, match="too large"):
+            state.save_tree(tmp_path / "big.safetensors", torch.zeros(2**24 + 9))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_truncated_checkpoints_caches_and_predictions_are_made_again(lab, unbroken, monkeypatch):
+    from clbench.runner.sweep import SweptRun
+
+    monkeypatch.setenv("CLBENCH_CACHE", str(lab.folder / "cache"))
+    with monkeypatch.context() as patch:
+        patch.setattr(SweptRun, "score", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
+        with pytest.raises(KeyboardInterrupt):
+            lab.run(**WORK)
+    damaged = [path for kind in ("safetensors", "pack", "npz") for path in lab.folder.rglob(f"*.{kind}")]
+    for path in damaged:
+        content = path.read_bytes()
+        path.unlink()
+        path.write_bytes(content[: len(content) // 2])
+    assert {path.suffix for path in damaged} == {".safetensors", ".pack", ".npz"}
+    assert outcomes(lab.run(**WORK)) == outcomes(unbroken)

@@ -1,0 +1,149 @@
+"""Several real processes: torchrun, --devices and signals."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import clbench
+from support.runs import Lab, final_state, write
+
+pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
+
+SSL = {"ssl.hidden": 16, "ssl.projection": 8, "ssl.large_views": 2, "ssl.label_fraction": 0.5, "epochs": 1}
+# Batches of 7 divide unevenly, and 10 images leave a last batch of 3.
+SHARED = {
+    "slca": {"method": "slca", "settings": {"batch_size": 7}},
+    "replay": {"method": "replay", "settings": {"batch_size": 7, "memory_size": 13, "batchnorm": "updating"}},
+    "derpp": {"method": "derpp", "settings": {"batch_size": 7, "memory_size": 13, "replay_ratio": 0.1}},
+    "micro-batches": {"method": "derpp", "settings": {"memory_size": 13}, "micro_batch": 2},
+    "semppl": {
+        "method": "finetune",
+        "settings": SSL | {"objective": "semppl", "batchnorm": "updating", "lr": 1e-4},
+    },
+    "ewc": {"method": "ewc"},
+    "bic": {"method": "bic"},
+    "sweep": {"method": "finetune", "overrides": {"validation_share": 0.2, "rates": [1e30, 0.01]}},
+}
+SCRIPT = """
+    import json, sys
+    import clbench
+
+    for name, options in json.loads(sys.argv[1]).items():
+        options |= {"reference": False, "device": "cpu", "keep_checkpoints": True}
+        clbench.run(benchmark="tiny.toml", seeds=1993, out=name, **options)
+"""
+SIGNALLING = """
+    import os
+    from clbench.methods.slow_learner import SlowLearner
+
+    class Stopping(SlowLearner):
+        def loss(self, batch):
+            if (batch.classes.start, batch.step) == (0, int(os.environ.get("STOP_AT", -1))):
+                os.kill(os.getpid(), 15)
+            return super().loss(batch)
+"""
+
+
+@pytest.fixture(scope="module")
+def shared(tmp_path_factory):
+    lab = Lab(tmp_path_factory.mktemp("torchrun"))
+    command = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node",
+        "2",
+        "--rdzv-backend",
+        "c10d",
+    ]
+    command += ["--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
+    command += [write(lab.folder / "script.py", SCRIPT), json.dumps(SHARED)]
+    environment = os.environ | ({"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {})
+    done = subprocess.run(
+        command, cwd=lab.folder, env=environment, capture_output=True, text=True, timeout=240
+    )
+    assert done.returncode == 0, done.stderr
+    return lab
+
+
+@pytest.mark.parametrize("name", SHARED)
+def test_two_processes_match_one_within_rounding(shared, name):
+    alone = shared.run(**SHARED[name] | {"micro_batch": None}, keep_checkpoints=True)
+    (path,) = (shared.folder / name).rglob("result.json")
+    one, two = alone.results[0], clbench.read_result(path)
+    torch.testing.assert_close(final_state(path.parent), final_state(alone), atol=2e-4, rtol=1e-3)
+    assert (two.environment.processes, two.accuracy) == (2, one.accuracy)
+    assert (two.cost.train_images, two.cost.inference_images) == (
+        one.cost.train_images,
+        one.cost.inference_images,
+    )
+    assert two.cost.flops == pytest.approx(one.cost.flops, rel=0.25)
+
+
+def test_a_method_that_cannot_share_a_run_is_refused(lab, monkeypatch):
+    for key, value in {"TORCHELASTIC_RUN_ID": "x", "WORLD_SIZE": "2", "RANK": "0"}.items():
+        monkeypatch.setenv(key, value)
+    with pytest.raises(clbench.InputError, match="ncm, stopping cannot share one run"):
+        lab.run(["slca", "ncm", write(lab.folder / "stopping.py", SIGNALLING)])
+
+
+def test_devices_divide_the_graph_and_do_each_run_once(lab):
+    report = lab.for_pretraining().run("continual,retrain", device=None, devices="cpu,cpu", reference=True)
+    alone = lab.run("continual,retrain", out=lab.folder / "alone", reference=True)
+    starts = [(folder / "log.jsonl").read_text().count('"start"') for folder in report.folders]
+    assert starts == [1] * 17
+    assert [result.score for result in report.results] == [result.score for result in alone.results]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"devices": "99", "device": None}, "There is no device '99'"),
+        ({"devices": "cpu"}, "not both"),
+        ({"launcher": "slum"}, "Did you mean 'slurm'"),
+        ({"slurm": {"partition": "gpu"}}, "goes with --launcher slurm"),
+        ({"precision": "fp8"}, "'auto', 'fp32', 'bf16' or 'fp16'"),
+        ({"precision": "fp16"}, "is for CUDA cards"),
+        ({"micro_batch": 1}, "greater than or equal to 2"),
+    ],
+)
+def test_bad_input(lab, options, message):
+    with pytest.raises(clbench.InputError, match=message):
+        lab.run("slca", **options)
+
+
+def test_sigterm_saves_the_step_under_way(lab, cli, monkeypatch):
+    write(lab.folder / "stopping.py", SIGNALLING)
+    line = "run --method stopping.py --benchmark tiny.toml --seeds 1993,1996 --no-reference"
+    handler = signal.getsignal(signal.SIGTERM)
+    monkeypatch.setenv("STOP_AT", "4")
+    stopped = cli(line)
+    assert (stopped.status, signal.getsignal(signal.SIGTERM)) == (143, handler)
+    assert "Run the same command again" in stopped.err
+    assert cli("status").out.endswith("1 interrupted, 1 waiting.\n")
+    monkeypatch.delenv("STOP_AT")
+    assert cli(line).status == 0
+    assert {
+        result.cost.repeated_steps for result in map(clbench.read_result, lab.out.rglob("result.json"))
+    } == {0}
+    assert [cell["state"] for cell in json.loads(cli("status --json").out)] == ["done"] * 2
+
+
+def test_status_shows_running_and_failed_runs(lab, cli):
+    source = """
+        import clbench
+        from clbench.methods.slow_learner import SlowLearner
+
+        class Looking(SlowLearner):
+            def learn(self, task):
+                raise ValueError([cell.state for cell in clbench.status()])
+    """
+    assert cli("status").status == 2
+    lab.run(["ncm", write(lab.folder / "looking.py", source), "slca"])
+    assert [cell.state for cell in clbench.status()] == ["done", "failed", "done"]
+    assert "['done', 'running', 'waiting']" in cli("status").out

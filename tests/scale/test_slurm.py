@@ -1,0 +1,88 @@
+"""A real one-node Slurm, which .ci/with-slurm starts."""
+
+import os
+import subprocess
+import time
+
+import pytest
+
+import clbench
+from clbench.files import file_digest
+from support.runs import write
+
+needs_slurm = pytest.mark.skipif(
+    not os.environ.get("CLBENCH_TEST_SLURM"), reason="needs the Slurm of .ci/with-slurm"
+)
+OPTIONS = {"overrides": {"probes": []}, "snapshot_seconds": 999}
+PAUSING = """
+    import os
+    import time
+    from pathlib import Path
+
+    from clbench import interrupts
+    from clbench.methods.strategies import WarmStart
+
+    class Pausing(WarmStart):
+        def loss(self, batch):
+            if "SLURM_JOB_ID" in os.environ and "SLURM_RESTART_COUNT" not in os.environ and batch.step == 3:
+                Path(f"paused-{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}").touch()
+                while not interrupts.received():
+                    time.sleep(0.05)
+            return super().loss(batch)
+"""
+
+
+def slurm(*command):
+    return subprocess.run(command, capture_output=True, text=True).stdout
+
+
+def wait_for(condition, lab):
+    deadline = time.monotonic() + 200
+    while not condition():
+        assert time.monotonic() < deadline, [path.read_text() for path in (lab.out / "slurm").glob("*.err")]
+        time.sleep(0.3)
+
+
+@needs_slurm
+def test_an_array_finishes_after_a_requeue_and_a_time_out_as_an_unbroken_run_would(lab, monkeypatch):
+    monkeypatch.chdir(lab.folder)
+    method = write(lab.for_pretraining().folder / "pausing.py", PAUSING)
+    submitted = lab.run(method, launcher="slurm", slurm={"cpus_per_task": 1, "time": 30}, **OPTIONS).submitted
+    _, preempted, timed_out = submitted
+    wait_for(lambda: len(list(lab.folder.glob("paused-*"))) == 2, lab)
+    assert [cell.state for cell in clbench.status(lab.out)] == ["done", "running", "running"]
+    slurm("scontrol", "requeue", preempted)
+    slurm("scancel", "--signal=USR2", timed_out)
+
+    def queue_is_empty():
+        # Slurm would hold a requeued job for two minutes.
+        for job in slurm("squeue", "-h", "-r", "-t", "pending", "-o", "%i").split():
+            slurm("scontrol", "update", f"job={job}", "starttime=now")
+        return not slurm("squeue", "-h")
+
+    wait_for(queue_is_empty, lab)
+    assert [cell.state for cell in clbench.status(lab.out)] == ["done"] * 3
+    assert (lab.out / "site" / "index.html").exists()
+    ours, unbroken = (
+        lab.run(method, launcher="slurm", **OPTIONS),
+        lab.run(method, out=lab.folder / "alone", **OPTIONS),
+    )
+    digests = (
+        [file_digest(folder / "backbone.safetensors") for folder in run.folders] for run in (ours, unbroken)
+    )
+    assert next(digests) == next(digests)
+    assert [(folder / "log.jsonl").read_text().count('"start"') for folder in ours.folders] == [1, 2, 2]
+    assert [result.cost.repeated_steps for result in ours.results] == [0] * 3
+
+
+@needs_slurm
+def test_slurms_refusal_is_passed_on(lab):
+    with pytest.raises(clbench.InputError, match=r"(?s)invalid partition.*--slurm KEY=VALUE"):
+        lab.run("ncm", launcher="slurm", slurm={"partition": "none"})
+
+
+def test_without_slurm_the_launcher_says_where_to_run(lab, monkeypatch):
+    pytest.importorskip("submitit")
+    monkeypatch.setenv("PATH", "")
+    with pytest.raises(clbench.InputError, match="login node"):
+        lab.run("ncm", launcher="slurm")
