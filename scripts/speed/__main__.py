@@ -7,10 +7,17 @@ from pathlib import Path
 
 import alignment
 import cached_features
+import site_building
 import streaming
 import whole_run
 
-MEASURES = {"run": whole_run, "alignment": alignment, "cache": cached_features, "memory": streaming}
+MEASURES = {
+    "run": whole_run,
+    "alignment": alignment,
+    "cache": cached_features,
+    "memory": streaming,
+    "site": site_building,
+}
 
 
 def main() -> None:

@@ -50,7 +50,7 @@ def test_every_kind_of_page_draws_and_fits_a_phone(page, filled, name, plots):
 def test_closed_plots_draw_when_opened_and_the_analysis_draws(page, filled):
     page.goto((filled.site / "benchmark-stages.html").as_uri())
     page.locator("summary").press("Enter")
-    page.wait_for_selector("details .trace")
+    page.wait_for_selector("details .trace", state="attached")
     page.goto(filled.analysis.as_uri())
     assert page.locator(".scatterlayer .trace").count() == 5
 

@@ -75,11 +75,12 @@ def test_the_table_shows_what_makes_rows_unequal(lab):
             second.model_copy(update={"status": "failed"}),
         ]
     )[0]
-    assert ranking_table(ranking)[["Rank", "Method", "Seeds"]].to_numpy().tolist() == [
-        ["1", "ncm", "7 (8 failed)"],
-        ["", "joint (unranked: sees all tasks at once)", "1993"],
+    assert [[row[0], row[1], row[-5]] for row in ranking_table(ranking).texts()] == [
+        ["1", "ncm", "1 (8 failed)"],
+        ["", "joint (unranked: sees all tasks at once)", "1"],
     ]
-    assert "differ in their seeds" in ranking_notes(ranking)[1]
+    lab.run("finetune")
+    assert "differ in their seeds" in ranking_notes(rank(find_results([lab.out])[0])[0])[2]
 
 
 def test_unlike_runs_never_share_a_ranking(lab):
@@ -106,5 +107,7 @@ def test_unreadable_results_are_named_and_the_rest_are_read(lab):
     write(lab.out / "short" / "result.json", json.dumps(json.loads(good) | {"accuracy": [[50]]}))
     results, problems = find_results([lab.out])
     assert len(results) == 1
-    for problem, cause in zip(problems, ["cannot be read", "Upgrade clbench", "accuracy row"], strict=True):
+    for problem, cause in zip(
+        problems, ["cannot be read", "Upgrade clbench", "accuracy row", "duplicate"], strict=True
+    ):
         assert cause in problem

@@ -1,0 +1,45 @@
+"""The time to build a site from 200 results, and from 2,000."""
+
+import subprocess
+import sys
+import time
+from argparse import Namespace
+from pathlib import Path
+
+import clbench
+from clbench.progress import quiet
+from clbench.results.store import write_result
+
+COUNTS = (200, 2000)
+SEEDS, BENCHMARKS = (
+    (1993, 1996, 1997),
+    ("cifar100-cil-10", "imagenet-r-cil-10", "cub200-cil-10", "cars196-cil-10"),
+)
+
+
+def measure(_: Namespace, folder: Path) -> None:
+    """Copies of one small run, under as many method names as it takes."""
+    with quiet():
+        options = {"suite": "demo", "backbone": "tiny-resnet", "overrides": {"tasks": 10}, "device": "cpu"}
+        (run,) = clbench.run("ncm", out=folder / "one", reference=False, **options).results
+    seconds = []
+    for count in COUNTS:
+        for number in range(count):
+            row, seed = divmod(number, len(SEEDS))
+            method, benchmark = divmod(row, len(BENCHMARKS))
+            changes = {
+                "id": str(number),
+                "seed": SEEDS[seed],
+                "method": f"method-{method}",
+                "benchmark": BENCHMARKS[benchmark],
+            }
+            write_result(folder / str(count) / str(number), run.model_copy(update=changes))
+        start = time.perf_counter()
+        subprocess.run(
+            [sys.executable, "-m", "clbench", "leaderboard", folder / str(count)],
+            check=True,
+            capture_output=True,
+        )
+        seconds.append(time.perf_counter() - start)
+        print(f"A site from {count:,} results: {seconds[-1]:.1f} s")
+    print(f"{seconds[1] / seconds[0]:.1f} times as long")
