@@ -9,7 +9,7 @@ from clbench.results.pretraining import Comparison, Point
 from clbench.results.probes import ProbeScores, SuiteSummary, group_names
 
 TEXT_COLUMNS = ("Method", "Strategy", "Objective", "Checked")
-PARTS = {"A's classes": "a", "B's classes": "b", "All classes": "all"}
+PARTS = {"All classes": "all", "A's classes": "a", "B's classes": "b"}
 
 
 def strategy_table(comparison: Comparison, name: str = "") -> Table:
@@ -17,9 +17,10 @@ def strategy_table(comparison: Comparison, name: str = "") -> Table:
         gain = comparison.gain_over_retraining(point)
         return {
             **_names(point),
-            "Sees": point.stage.data,
             **{title: as_interval(interval(point.accuracies(part))) for title, part in PARTS.items()},
             "vs. retraining": GAP if gain is None else f"{gain:+.1f}",
+            "Objective": point.objective,
+            "Sees": point.stage.data,
             "Seeds": str(len(point.runs)),
             "Compute": scaled(point.runs[0].cost.flops, "FLOP"),
             "Checked": point.runs[0].origin.trust,
@@ -91,7 +92,7 @@ def suite_table(summary: SuiteSummary, name: str = "") -> Table:
 
 
 def _names(point: Point) -> dict[str, str]:
-    return {"Strategy": point.label, "Objective": point.objective, "Images": f"{point.stage.budget:,}"}
+    return {"Strategy": point.label + f", {point.objective}" * (point.objective != "supervised"), "Images": f"{point.stage.budget:,}"}
 
 
 def _groups(scores: ProbeScores, names: Sequence[str]) -> dict[str, str]:

@@ -120,7 +120,7 @@ def standings_table(standings: Standings, name: str) -> Table:
 
 
 def standings_notes(standings: Standings) -> list[str]:
-    notes = [verdict({row.label: row.by_seed for row in standings.ranked}, "points of relative score")]
+    notes = [verdict({row.label: row.by_seed for row in standings.ranked if row.by_seed}, "points of relative score")]
     if standings.places_by_accuracy():
         notes.append("Mean accuracy would rank the marked rows otherwise: a weak denominator weighs more.")
     named = len(standings.benchmarks) > 1

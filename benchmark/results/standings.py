@@ -28,7 +28,9 @@ class Standing:
     @property
     def unranked_because(self) -> str:
         reasons = [entry.unranked_because for entry in self.present]
-        gap = "lacks a benchmark" if None in self.entries else "lacks a reference" * (self.relative is None)
+        # On one benchmark, accuracy gives the order that relative scores would.
+        unscored = self.relative is None and len(self.entries) > 1
+        gap = "lacks a benchmark" if None in self.entries else "lacks a reference" * unscored
         return next(filter(None, [*reasons, gap]), "")
 
     @property
