@@ -16,6 +16,8 @@ def read_toml(path: Path) -> dict[str, Any]:
         return tomllib.loads("\n".join(re.split(r"\r\n?|\n", text)))
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    except RecursionError:
+        raise InputError(f"{path} nests its values too deeply. Flatten them.") from None
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:

@@ -92,7 +92,10 @@ def suite_table(summary: SuiteSummary, name: str = "") -> Table:
 
 
 def _names(point: Point) -> dict[str, str]:
-    return {"Strategy": point.label + f", {point.objective}" * (point.objective != "supervised"), "Images": f"{point.stage.budget:,}"}
+    return {
+        "Strategy": point.label + f", {point.objective}" * (point.objective != "supervised"),
+        "Images": f"{point.stage.budget:,}",
+    }
 
 
 def _groups(scores: ProbeScores, names: Sequence[str]) -> dict[str, str]:

@@ -148,7 +148,7 @@ class Leaderboard:
         rows: dict[str, dict[str, Entry]] = defaultdict(dict)
         for ranking in self.rankings:
             for entry in [*ranking.entries, *filter(None, [ranking.reference])]:
-                rows[entry.runs[0].method].setdefault(entry.runs[0].id, entry)
+                rows[entry.runs[0].method].setdefault(entry.runs[0].origin.entry + entry.runs[0].id, entry)
         for point in (
             point
             for page in self._benchmarks.values()
@@ -156,7 +156,9 @@ class Leaderboard:
             for point in section["comparison"].points
         ):
             label = f"{point.label}, {point.objective}, {point.stage.budget:,} images"
-            rows[point.runs[0].method].setdefault(point.runs[0].id, Entry(label, point.runs, None))
+            rows[point.runs[0].method].setdefault(
+                point.runs[0].origin.entry + point.runs[0].id, Entry(label, point.runs, None)
+            )
         return {
             name: {
                 "name": name,

@@ -1,6 +1,6 @@
 """A benchmark's ranking and a suite's standings, as tables."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from clbench.leaderboard.table import GAP, Cell, Row, Table, page_of
 from clbench.results.intervals import Interval, interval, paired_difference, verdict
@@ -55,11 +55,7 @@ def ranking_notes(ranking: Ranking) -> list[str]:
         reference_note(ranking),
         verdict({entry.label: entry.by_seed for entry in ranking.ranked}, "points"),
     ]
-    if len({entry.seeds for entry in ranking.ranked}) > 1:
-        notes.append(
-            "The rows differ in their seeds, and class order alone can move accuracy by several points. "
-            "“vs. first” uses only the seeds that two rows share."
-        )
+    notes += _caveats(ranking.ranked)
     remarks = {f"{entry.label}: {note}": None for entry in ranking.entries for note in entry.runs[0].notes}
     swept = [entry for entry in [*ranking.entries, ranking.reference] if entry and entry.runs[0].sweep]
     return [*filter(None, notes), *remarks, *map(_chosen_note, swept)]
@@ -93,7 +89,7 @@ def standings_table(standings: Standings, name: str) -> Table:
             _method(standing.present[0], aside and f"unranked: {aside}"),
             Cell(as_relative(standing.relative) + ("" if margin is None else f" ± {margin:.1f}")),
             Cell(GAP if standing.accuracy is None else f"{standing.accuracy:.1f}"),
-            Cell(as_interval(behind, "+")),
+            Cell(as_interval(behind, "+", "%")),
             *(Cell(as_both(entry)) for entry in standing.entries if each),
             Cell(str(min(len(entry.seeds) for entry in standing.present))),
             _checked(standing.present),
@@ -120,12 +116,24 @@ def standings_table(standings: Standings, name: str) -> Table:
 
 
 def standings_notes(standings: Standings) -> list[str]:
-    notes = [verdict({row.label: row.by_seed for row in standings.ranked if row.by_seed}, "points of relative score")]
+    scored = {row.label: row.by_seed for row in standings.ranked if row.relative is not None}
+    notes = [verdict(scored, "points of relative score")]
+    notes += _caveats([entry for row in standings.ranked for entry in row.present])
     if standings.places_by_accuracy():
         notes.append("Mean accuracy would rank the marked rows otherwise: a weak denominator weighs more.")
     named = len(standings.benchmarks) > 1
     notes += [f"{name}: " * named + reference_note(ranking) for name, ranking in standings.rankings.items()]
     return list(filter(None, notes))
+
+
+def _caveats(entries: Sequence[Entry]) -> Iterator[str]:
+    if len({entry.seeds for entry in entries}) > 1:
+        yield (
+            "The rows differ in their seeds, and class order alone can move accuracy by several points. "
+            "“vs. first” uses only the seeds that two rows share: where it is above zero, the order misleads."
+        )
+    if unpinned := sorted({entry.runs[0].benchmark for entry in entries if entry.runs[0].origin.unpinned}):
+        yield f"The labels of {', '.join(unpinned)} are unpinned: rescoring took an entry's own on trust."
 
 
 def as_relative(score: float | None) -> str:
@@ -137,10 +145,10 @@ def as_both(entry: Entry | None) -> str:
     return f"{as_relative(entry.relative)} ({entry.accuracy:.1f})" if entry else GAP
 
 
-def as_interval(found: Interval | None, sign: str = "") -> str:
+def as_interval(found: Interval | None, sign: str = "", unit: str = "") -> str:
     if found is None:
         return GAP
-    return f"{found.mean:{sign}.1f}" + ("" if found.margin is None else f" ± {found.margin:.1f}")
+    return f"{found.mean:{sign}.1f}{unit}" + ("" if found.margin is None else f" ± {found.margin:.1f}")
 
 
 def scaled(amount: float, unit: str) -> str:

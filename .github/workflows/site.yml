@@ -25,9 +25,15 @@ jobs:
         with:
           python-version: "3.12"
       - run: pip install .
-      - run: clbench leaderboard submissions --out site
+      # A faulty entry is left off. The site is still published, and the last step fails.
+      - id: build
+        continue-on-error: true
+        run: clbench leaderboard submissions --out site
+      - run: test -f site/index.html
       - uses: actions/upload-pages-artifact@v3
         with:
           path: site
       - id: deployment
         uses: actions/deploy-pages@v4
+      - if: steps.build.outcome == 'failure'
+        run: exit 1

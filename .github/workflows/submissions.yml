@@ -11,7 +11,7 @@ jobs:
   verify:
     runs-on: ubuntu-latest
     steps:
-      # The checker comes from the base branch, so that a pull request cannot change what judges it.
+      # The checker comes from the base branch, so that a pull request's own code does not run.
       - uses: actions/checkout@v4
         with:
           ref: ${{ github.event.pull_request.base.sha }}
@@ -25,8 +25,13 @@ jobs:
         with:
           python-version: "3.12"
       - run: pip install ./base
-      - run: clbench verify proposed/submissions
+      - shell: bash
+        run: clbench verify proposed/submissions | tee report.txt
+      - name: Every entry names its authors and licence
+        run: "! grep 'does not yet name' report.txt"
       - run: clbench leaderboard proposed/submissions --out site
-      - name: Only maintainers mark reruns
+      - name: An outsider only adds an entry
         if: ${{ !contains(fromJSON('["OWNER", "MEMBER", "COLLABORATOR"]'), github.event.pull_request.author_association) }}
-        run: diff base/submissions/reruns.toml proposed/submissions/reruns.toml
+        run: |
+          diff --recursive --brief --exclude .git --exclude build --exclude '*.egg-info' base proposed >changes.txt || true
+          ! grep --invert-match '^Only in proposed/submissions: ' changes.txt

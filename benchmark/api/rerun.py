@@ -1,5 +1,6 @@
 """Trains an entry's runs again, and compares. This executes the entry's plug-in."""
 
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,11 @@ from clbench.entries.verify import Verification
 from clbench.errors import InputError
 from clbench.results.ranking import label_of
 from clbench.results.schema import Result
+
+# On other hardware a sweep's trials can diverge at other steps, and kernels can count differently.
+COST_TOLERANCE = 0.25
+_DECLARED = ("sees", "starts_from", "trains_backbone", "is_reference", "input")
+_COSTS = ("train_images", "flops", "state_bytes", "memory_images")
 
 
 def rerun_entry(
@@ -33,13 +39,28 @@ def rerun_entry(
         if again is None or again.error:
             errors = [result.error for result in report.failed] or [f"{stage.method} gave no such run."]
             entry.problems.append(f"{title} failed when rerun. {errors[0]}")
-        elif again.fingerprints.data != claimed.fingerprints.data:
-            entry.problems.append(f"{title} ran on other images than those here.")
-        else:
-            outcome = f"{title}: claimed {claimed.score:.2f}, rerun {again.score:.2f}."
-            (entry.remarks if abs(again.score - claimed.score) <= tolerance else entry.problems).append(
-                outcome
+        elif differences := _differences(claimed, again, tolerance):
+            entry.problems.append(
+                f"{title}: claimed {claimed.score:.2f}, rerun {again.score:.2f}. "
+                f"They differ in {', '.join(differences)}."
             )
+        else:
+            entry.remarks.append(f"{title}: claimed {claimed.score:.2f}, rerun {again.score:.2f}.")
+
+
+def _differences(claimed: Result, again: Result, tolerance: float) -> list[str]:
+    """All that a ranking or a plot shows. Settings that a later release added are not compared."""
+    same = {key: getattr(claimed, key) == getattr(again, key) for key in _DECLARED}
+    same |= {key: again.config.get(key) == value for key, value in claimed.config.items()}
+    same["their images"] = claimed.fingerprints.data == again.fingerprints.data
+    same["their weights"] = (
+        bool(claimed.probe_of) or claimed.fingerprints.weights == again.fingerprints.weights
+    )
+    for key in _COSTS:
+        same[key] = math.isclose(getattr(claimed.cost, key), getattr(again.cost, key), rel_tol=COST_TOLERANCE)
+    theirs, ours = (dict(run.in_distribution or run.metrics or {}) for run in (claimed, again))
+    same |= {key: abs((value or 0) - (ours[key] or 0)) <= tolerance for key, value in theirs.items()}
+    return [key for key, agrees in same.items() if not agrees]
 
 
 def _role(result: Result, results: Mapping[str, Result]) -> object:

@@ -1,6 +1,8 @@
 """`--launcher slurm`: the plan as job arrays, through submitit."""
 
+import math
 import os
+import re
 import shutil
 import signal
 import sys
@@ -73,7 +75,7 @@ def _parameters(order: Order, options: Mapping[str, Any], after: Mapping[str, st
     """What submitit does not know goes to sbatch as it is."""
     from submitit.slurm.slurm import _make_sbatch_string
 
-    given = {key: int(value) if str(value).isdecimal() else value for key, value in options.items()}
+    given = {key: _typed(key, value) for key, value in options.items()}
     asks_for_gpus = any(key.startswith(("gpus", "gres")) for key in given)
     gpu = {} if asks_for_gpus or order.workplace.device == "cpu" else {"gpus_per_node": 1}
     values = DEFAULTS | gpu | given
@@ -82,6 +84,22 @@ def _parameters(order: Order, options: Mapping[str, Any], after: Mapping[str, st
     known = signature(_make_sbatch_string).parameters
     others = {key: value for key, value in values.items() if key not in known} | {"requeue": True, **after}
     return {key: value for key, value in values.items() if key in known} | {"additional_parameters": others}
+
+
+def _typed(key: str, value: Any) -> Any:
+    """submitit computes with numbers, and writes an option that is True without a value."""
+    if key == "time":
+        return _minutes(str(value))
+    return int(value) if str(value).isdecimal() else True if str(value).lower() == "true" else value
+
+
+def _minutes(time: str) -> int:
+    """From Slurm's forms: M, M:S, H:M:S, D-H, D-H:M and D-H:M:S."""
+    if not (match := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", time)):
+        raise InputError(f"--slurm time takes minutes, or a time such as 4:00:00 or 2-12, not {time!r}.")
+    parts = list(map(int, match[2].split(":")))
+    hours, minutes, seconds = [*([] if match[1] or len(parts) == 3 else [0]), *parts, 0, 0][:3]
+    return math.ceil((int(match[1] or 0) * 24 + hours) * 60 + minutes + seconds / 60)
 
 
 def _levels(jobs: Sequence[Job]) -> list[list[tuple[str, ...]]]:

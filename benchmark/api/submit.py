@@ -10,7 +10,7 @@ from clbench.api.check import check
 from clbench.entries import layout
 from clbench.entries.layout import Conformance, Manifest, Metadata
 from clbench.entries.pack import pack_plugin, pack_results
-from clbench.entries.verify import verify_entry
+from clbench.entries.verify import entries_in, verify_entry
 from clbench.errors import InputError, RunError, raise_together, unknown_name
 from clbench.progress import show_messages
 from clbench.protocol.settings import validated
@@ -56,6 +56,7 @@ def submit(
     specs = {result.method: specs.get(result.method) or _locate(result.method) for result in results.values()}
     loaded = {method_name: load_method(spec) for method_name, spec in specs.items()}
     results = _of_present_source(results, loaded)
+    _require_new(results, entry.parent)
     if name in built_in_methods() and not all(found.built_in for found in loaded.values()):
         raise InputError(
             f"A built-in method is named {name!r}, and would hide this plug-in. Choose another --name."
@@ -116,6 +117,19 @@ def _chosen(source: Path, method_names: Sequence[str], benchmark_names: Sequence
     if not ids:
         raise InputError(f"{source} holds no such finished run. Make some with `clbench run --out {source}`.")
     return {path: result for path, result in stored.items() if result.id in ids}
+
+
+def _require_new(results: Mapping[Path, Result], entries: Path) -> None:
+    others = entries_in(entries) if entries.is_dir() else []
+    held = {
+        folder.name.rpartition("-")[2]: other for other in others for folder in other.glob("results/*/*/*")
+    }
+    for result in results.values():
+        if result.id in held and not result.is_shared:
+            raise InputError(
+                f"{held[result.id]} already holds this run of {result.method} on {result.benchmark}. "
+                "Choose what to pack with --method and --benchmark."
+            )
 
 
 def _locate(method: str) -> str:

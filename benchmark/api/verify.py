@@ -4,7 +4,7 @@ import tempfile
 from pathlib import Path
 
 from clbench.entries.layout import is_entry
-from clbench.entries.verify import Verification, entries_in, verify_entry
+from clbench.entries.verify import Verification, entries_in, strays_in, verify_entry
 from clbench.errors import InputError
 from clbench.results.store import without_duplicates
 
@@ -37,11 +37,11 @@ def verify(
         [folder] if is_entry(folder) else [child for child in sorted(folder.glob("[!._]*")) if child.is_dir()]
     )
     found = list(map(verify_entry, members))
-    results = {file: result for entry in found if entry.passed for file, result in entry.results.items()}
-    for problem in without_duplicates(results)[1]:
-        next(
-            entry for entry in found if any(problem.startswith(str(file)) for file in entry.results)
-        ).problems.append(problem)
+    if strays := strays_in(folder):
+        found.append(Verification(folder, strays))
+    holders = {file: entry for entry in found if entry.passed for file in entry.results}
+    for problem in without_duplicates({file: entry.results[file] for file, entry in holders.items()})[1]:
+        holders[Path(problem.partition(" is a duplicate")[0])].problems.append(problem)
     for entry in (entry for entry in found if rerun and entry.passed):
         from clbench.api.rerun import rerun_entry
 

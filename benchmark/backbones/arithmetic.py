@@ -7,6 +7,7 @@ from functools import cache
 from typing import Any, Self
 
 import torch
+import torch._dynamo
 from torch import Tensor, nn
 
 _NAMES = {None: "float32", torch.bfloat16: "bfloat16", torch.float16: "float16"}
@@ -20,6 +21,7 @@ class Arithmetic:
     may_compile: bool = False
     compiling: bool = False
     """`fit` sets it for full batches, so that no other shape costs a compilation."""
+    has_compiled: bool = False
 
     def __deepcopy__(self, _: Any) -> Self:
         """A teacher or a target follows the backbone that it was copied from."""
@@ -47,6 +49,7 @@ class Arithmetic:
     def apply(self, net: nn.Module, images: Tensor) -> Tensor:
         if self.dtype is None and not self.compiling:
             return net(images)
+        self.has_compiled |= self.compiling
         with self.autocast():
             return (_compiled_call() if self.compiling else _call)(net, images).float()
 
@@ -58,4 +61,6 @@ def _call(net: nn.Module, images: Tensor) -> Tensor:
 @cache
 def _compiled_call() -> Callable[[nn.Module, Tensor], Tensor]:
     """One graph serves every task, copy and run, because the growing head is not in it."""
+    # Or a graph made before a method added a hook would go on ignoring it.
+    torch._dynamo.config.skip_nnmodule_hook_guards = False
     return torch.compile(_call, dynamic=False)

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from clbench.entries.layout import Metadata
-from clbench.entries.verify import entries_in, verify_entry
+from clbench.entries.verify import entries_in, strays_in, verify_entry
+from clbench.files import fingerprint
+from clbench.results.ranking import reference_key, row_key
 from clbench.results.schema import Result
 from clbench.results.shipped import with_shipped
 from clbench.results.store import read_results, result_files, without_duplicates
@@ -23,17 +25,32 @@ def collect(folders: Iterable[Path]) -> Collection:
     """An entry that fails `verify` is left out whole: what remains of it could be its best runs."""
     folders = list(folders)
     entries = {entry.resolve(): entry for folder in folders for entry in entries_in(folder)}
-    local = {path.resolve(): path for folder in folders for path in result_files(folder)}
-    results, problems = read_results(
-        path for real, path in local.items() if entries.keys().isdisjoint(real.parents)
+    of_runs = [folder for folder in folders if not entries_in(folder)]
+    paths = {path.resolve(): path for folder in of_runs for path in result_files(folder)}
+    local, problems = read_results(
+        path for real, path in paths.items() if entries.keys().isdisjoint(real.parents)
     )
+    problems += [problem for folder in folders for problem in strays_in(folder)]
+    submitted: dict[Path, Result] = {}
     metadata: dict[str, Metadata] = {}
     for found in map(verify_entry, entries.values()):
         if found.name in metadata:
             found.problems.append(f"{found.folder} is a duplicate: another entry has that name. Rename one.")
         problems += found.problems
         if found.passed and found.metadata:
-            results |= found.results
+            submitted |= found.results
             metadata[found.name] = found.metadata
-    distinct, duplicates = without_duplicates(results)
-    return Collection(with_shipped(distinct), metadata, problems + duplicates)
+    (own, own_duplicates), (theirs, their_duplicates) = map(without_duplicates, (local, submitted))
+    results = with_shipped(theirs + _not_all_submitted(own, {result.id for result in theirs}))
+    return Collection(results, metadata, problems + own_duplicates + their_duplicates)
+
+
+def _not_all_submitted(local: list[Result], submitted: set[str]) -> list[Result]:
+    """A local row with a seed that no entry has stays whole, beside the entry's."""
+
+    def row(run: Result) -> str:
+        line = [row_key(run), run.config, run.fingerprints.weights, run.stage and run.stage.budget]
+        return fingerprint([reference_key(run), line])
+
+    new = {row(run) for run in local if run.id not in submitted}
+    return [run for run in local if row(run) in new]

@@ -12,6 +12,7 @@ import numpy as np
 from clbench.data.catalog import DATASETS
 from clbench.files import file_digest, fingerprint
 from clbench.protocol.benchmark import Benchmark
+from clbench.protocol.settings import ScratchRecipe, as_plain, resolve
 from clbench.protocol.splits import Split, split_for
 from clbench.results.metrics import accuracy_matrix, count_per_task, in_distribution, labels_digest, summarise
 from clbench.results.schema import Result, RunIdentity
@@ -39,8 +40,19 @@ def faults_of(result: Result, folder: Path, benchmark: Benchmark | None) -> list
             if sum(member.file_size for member in archive.infolist()) > MAX_PREDICTION_BYTES:
                 return [*faults, f"{PREDICTIONS_FILE} is oversized"]
         labels, predictions = read_predictions(folder)
-    except (OSError, ValueError, KeyError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
+    except (
+        OSError,
+        ValueError,
+        KeyError,
+        EOFError,
+        MemoryError,
+        RuntimeError,
+        zipfile.BadZipFile,
+        zlib.error,
+    ) as error:
         return [*faults, f"{PREDICTIONS_FILE} cannot be read ({error})"]
+    if not all(isinstance(array, np.ndarray) and array.dtype.kind == "i" for array in (labels, predictions)):
+        return [*faults, f"{PREDICTIONS_FILE} does not hold arrays of whole numbers"]
     if benchmark and is_pinned(result, benchmark) and labels_digest(labels) != benchmark.test_labels:
         faults.append(f"its labels are not the test labels of {benchmark.name}")
     return faults + list(_score_faults(result, labels, predictions))
@@ -76,6 +88,8 @@ def _protocol_faults(result: Result, benchmark: Benchmark) -> Iterator[str]:
         yield f"{benchmark.name} is not {result.scenario}"
     if result.custom:
         return
+    if result.is_reference and not _has_scratch_recipe(result, benchmark):
+        yield "it claims to be a scratch reference, and its settings are not the benchmark's scratch recipe"
     if result.fingerprints.benchmark != benchmark.fingerprint:
         yield f"it ran another protocol than version {benchmark.version} of {benchmark.name}"
     if benchmark.dataset in DATASETS and 0 <= result.seed < 2**32:
@@ -84,14 +98,19 @@ def _protocol_faults(result: Result, benchmark: Benchmark) -> Iterator[str]:
             yield f"its tasks are not those of seed {result.seed}"
 
 
+def _has_scratch_recipe(result: Result, benchmark: Benchmark) -> bool:
+    recipe = as_plain(resolve(ScratchRecipe, benchmark.scratch_recipe_for(result.architecture), {}))
+    recipe |= {"lr": list(benchmark.rates)} if benchmark.rates else {}
+    return all(result.config[key] == value for key, value in recipe.items() if key in result.config)
+
+
 def _score_faults(result: Result, labels: np.ndarray, predictions: np.ndarray) -> Iterator[str]:
     split, rows = (
         Split(tuple(result.class_order), tuple(result.task_sizes)),
         1 if result.stage else len(result.task_sizes),
     )
-    whole_numbers = labels.dtype.kind == predictions.dtype.kind == "i"
-    if not whole_numbers or labels.ndim != 1 or predictions.shape != (rows, len(labels)):
-        yield f"its predictions are not {rows} rows of whole numbers, each as long as its labels"
+    if labels.ndim != 1 or predictions.shape != (rows, len(labels)):
+        yield f"its predictions are not {rows} rows, each as long as its labels"
         return
     if count_per_task(split, labels) != result.test_counts or sum(result.test_counts) != len(labels):
         yield "`test_counts` disagrees with its labels"

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 
 from clbench.entries import layout
@@ -16,8 +17,8 @@ from clbench.results.origin import Origin
 from clbench.results.ranking import label_of, reference_key, row_key
 from clbench.results.schema import Result
 from clbench.results.store import RESULT_FILE, read_results, without_duplicates
-from clbench.runner.method_registry import add_ons, built_in_methods
-from clbench.runner.method_source import source_digest, source_files
+from clbench.runner.method_registry import BUILT_IN_PACKAGE, add_ons, built_in_folder, built_in_methods
+from clbench.runner.method_source import source_digest, source_files, source_fingerprint
 
 MAX_ENTRY_BYTES = 200_000_000
 
@@ -61,16 +62,24 @@ def verify_entry(folder: Path) -> Verification:
         found.problems.append(str(error))
         return found
     results, found.problems = read_results(sorted(folder.rglob(RESULT_FILE)))
-    origin = Origin(found.name, "rerun" if rerun else "rescored")
-    found.results = {path: result.with_origin(origin) for path, result in results.items()}
     registered = benchmarks()
-    for path, result in found.results.items():
+    for path, result in results.items():
         benchmark = _benchmark_of(result, registered)
+        unpinned = not (benchmark and is_pinned(result, benchmark))
+        found.results[path] = result.with_origin(
+            Origin(found.name, "rerun" if rerun else "rescored", unpinned)
+        )
         found.problems += [f"{path}: {fault}." for fault in faults_of(result, path.parent, benchmark)]
-        if not (benchmark and is_pinned(result, benchmark)):
+        if unpinned:
             found.remarks.append(
                 f"The labels of {result.benchmark} are unpinned, so they were taken on trust."
             )
+        if result.benchmark not in registered:
+            found.remarks.append(
+                f"{result.benchmark} is not a registered benchmark, so its protocol is unchecked."
+            )
+        if _built_in_fingerprint(result.method) not in (None, result.fingerprints.method):
+            found.remarks.append(f"{result.method} ran with another source than this release's.")
     if not (found.metadata.authors and found.metadata.licence):
         found.remarks.append(f"{layout.METADATA_FILE} does not yet name both the authors and a licence.")
     found.remarks = list(dict.fromkeys(found.remarks))
@@ -83,6 +92,32 @@ def _benchmark_of(result: Result, registered: Mapping[str, Benchmark]) -> Benchm
     """An older version's protocol is no longer known. A newer one's is checked as today's, and so fails."""
     benchmark = registered.get(result.benchmark)
     return benchmark if benchmark and not 1 <= result.benchmark_version < benchmark.version else None
+
+
+@cache
+def _built_in_fingerprint(method: str) -> str | None:
+    base, *extensions = method.split("+")
+    parts = [built_in_methods().get(base), *map(add_ons().get, extensions)]
+    if None in parts:
+        return None
+    files = (built_in_folder() / f"{part.location.rpartition('.')[2]}.py" for part in parts if part)
+    return source_fingerprint(
+        set().union(*(source_files(file, {BUILT_IN_PACKAGE: built_in_folder()}) for file in files))
+    )
+
+
+def strays_in(folder: Path) -> list[str]:
+    """Results that lie among entries without being in one would escape every check."""
+    entries = entries_in(folder)
+    paths = (
+        path
+        for path in sorted(folder.rglob(RESULT_FILE))
+        if entries and set(entries).isdisjoint(path.parents)
+    )
+    return [
+        f"{path} lies among entries, and is in none. Pack it with `clbench submit`, or move it."
+        for path in paths
+    ]
 
 
 def _require_plain_files(folder: Path) -> None:

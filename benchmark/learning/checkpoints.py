@@ -1,8 +1,11 @@
 """The working files from which a run resumes."""
 
+import io
 import logging
 import shutil
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -51,11 +54,17 @@ class Checkpoints:
             self._step_file.touch()
             self.steps_taken = int.from_bytes(self._step_file.read_bytes(), "big")
 
-    def count_step(self) -> None:
-        self.steps_taken += 1
-        if world.leads():
-            with self._step_file.open("r+b") as file:
+    @contextmanager
+    def counting_steps(self) -> Iterator[Callable[[], None]]:
+        """The file stays open, because on a shared disk each opening is a trip over the network."""
+        with self._step_file.open("r+b", buffering=0) if world.leads() else io.BytesIO() as file:
+
+            def count_step() -> None:
+                self.steps_taken += 1
+                file.seek(0)
                 file.write(self.steps_taken.to_bytes(8, "big"))
+
+            yield count_step
 
     def snapshot_due(self, step: int) -> bool:
         by_steps = self.policy.steps is not None and step % self.policy.steps == 0

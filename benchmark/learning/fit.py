@@ -109,19 +109,22 @@ class _Loop:
 
     def run(self) -> None:
         checkpoints, device = self.lesson.checkpoints, self.task.device
-        check_every = 1 if device.type == "cpu" else GPU_STEPS_BETWEEN_CHECKS
+        # Processes learn of a signal only at a check, which slow steps must not put off.
+        slow = device.type == "cpu" or (world.size() > 1 and self.lesson.micro_batch)
+        check_every = 1 if slow else math.gcd(GPU_STEPS_BETWEEN_CHECKS, checkpoints.policy.steps or 0)
         self._resume()
         steps = enumerate(self.course.batches(self.step), self.step)
         with (
             closing(made_ahead(self._parts, steps, device, wanted=self.task._overlaps)) as batches,
             progress_bar(f"Task {self.task.index + 1}, training", self.total, self.step) as advance,
+            checkpoints.counting_steps() as count_step,
             interrupts.deferred(),
         ):
             while self.step < self.total:
                 with self.lesson.meter.phase("data"):
                     parts = next(batches)
                 self._take_step(parts)
-                checkpoints.count_step()
+                count_step()
                 saving = self.step == self.total or checkpoints.snapshot_due(self.step)
                 # Processes must check at the same steps, and their clocks and signals differ.
                 checking = self.step == self.total or self.step % check_every == 0

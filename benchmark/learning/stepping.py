@@ -18,6 +18,9 @@ from clbench.learning.randomness import seed_globals
 from clbench.learning.shared_batchnorm import SharedBatchNorm, has_live_batchnorm
 from clbench.protocol.settings import Training
 
+# Each call of fit starts anew, and torch's 65,536 would have short tasks skip their first steps.
+INITIAL_LOSS_SCALE = 1024.0
+
 Loss = Callable[[Any], Tensor]
 
 
@@ -39,7 +42,9 @@ class Stepper:
         self.optimizer = make_optimizer(groups, recipe)
         self._rates = [group["lr"] for group in self.optimizer.param_groups]
         self._scaler = torch.GradScaler(
-            self.arithmetic.device_type, enabled=self.arithmetic.dtype == torch.float16
+            self.arithmetic.device_type,
+            init_scale=INITIAL_LOSS_SCALE,
+            enabled=self.arithmetic.dtype == torch.float16,
         )
         self._shares_batchnorm = world.size() > 1 and has_live_batchnorm(lesson.method)
         self._parallel: DistributedDataParallel | None = None
@@ -67,11 +72,13 @@ class Stepper:
             self.arithmetic.compiling = (
                 self.arithmetic.may_compile and full and not (measuring or self._shares_batchnorm)
             )
+            compiles = self.arithmetic.compiling and not self.arithmetic.has_compiled
             times = len(share.together) / len(part)
             try:
                 with (
                     self.lesson.meter.charged(len(part), rate, measure=measuring, times=times),
                     self._holding_back(part is not parts[-1]),
+                    self.lesson.meter.phase("compiling" if compiles else "training"),
                 ):
                     values.append(self._backward(loss, part))
             finally:

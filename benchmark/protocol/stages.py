@@ -1,7 +1,7 @@
 """What a continual-pretraining benchmark adds: budgets, a recipe for each objective, and probes."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any
 
 from pydantic import Field, PositiveInt
 
@@ -18,7 +18,7 @@ class Probing(Settings):
 
 
 class Stages(Settings):
-    budgets: tuple[PositiveInt, ...] = Field(min_length=1)
+    budgets: tuple[Annotated[int, Field(ge=2)], ...] = Field(min_length=1)
     """The images that a strategy may train on. Each is a run with a full schedule of its own."""
     stage_a_method: str = "a-only"
     stage_a_epochs: PositiveInt | None = None

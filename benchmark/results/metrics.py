@@ -54,4 +54,4 @@ def in_distribution(split: Split, labels: np.ndarray, predictions: np.ndarray) -
 
 def relative_score(accuracy: float, scratch: float) -> float | None:
     """Galashov et al.'s VTAB score. It is undefined when the reference got nothing right."""
-    return (accuracy - scratch) / scratch if scratch > 0 else None
+    return (accuracy - scratch) / scratch if scratch > 1e-6 else None

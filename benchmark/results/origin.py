@@ -11,5 +11,7 @@ class Origin:
     entry: str = ""
     """The submission that holds it; empty for a local run."""
     trust: Trust = "self-reported"
+    unpinned: bool = False
+    """Its benchmark pins no labels, so rescoring took the entry's own on trust."""
     shipped: bool = False
     """One of the maintainers' scratch runs, which come with the package."""

@@ -98,11 +98,13 @@ class Comparison:
 
 def compare_strategies(results: Iterable[Result]) -> list[Comparison]:
     complete = [run for run in results if run.status == "complete"]
-    scratch, probes = denominators(complete), defaultdict(list)
+    scratch = denominators(complete)
+    probes: dict[str, list[Result]] = defaultdict(list)
     groups: dict[str, dict[str, list[Result]]] = defaultdict(lambda: defaultdict(list))
     for run in complete:
         if run.probe_of:
-            probes[run.probe_of].append(run)
+            # A local copy may stand beside an entry's.
+            probes[run.probe_of] += [run] * all(run.id != other.id for other in probes[run.probe_of])
         elif run.stage:
             shared = {
                 key: value for key, value in run.overrides.items() if key not in ("budgets", *_OF_STAGE_A)

@@ -158,15 +158,12 @@ def _ranking(group: Sequence[Result]) -> Ranking:
         rows[fingerprint([row_key(run), run.config, run.is_reference])].append(run)
     entries = {key: entry for key, runs in rows.items() if (entry := _entry(runs))}
 
-    def authority(key: str) -> tuple[bool, bool, str]:
-        first = rows[key][0]
-        return (
-            first.origin.shipped,
-            not first.execution,
-            max(run.environment.finished_at for run in rows[key]),
-        )
+    def authority(key: str) -> tuple[bool, bool, float]:
+        """Among equals the strongest, so that nobody gains by adding a feeble one."""
+        origin = rows[key][0].origin
+        return origin.shipped, origin.trust == "rerun", entries[key].accuracy
 
-    # The other references, such as those that predate a change to the source, become ordinary rows.
+    # The other references become ordinary rows.
     chosen = max(
         (key for key, entry in entries.items() if entry.runs[0].is_reference), key=authority, default=None
     )

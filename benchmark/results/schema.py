@@ -22,7 +22,7 @@ class Metrics(Record):
     inc_acc: Percentage
     avg_acc: Percentage
     learning_acc: Percentage
-    forgetting: float | None
+    forgetting: Annotated[float, Field(ge=-100.000001, le=100.000001)] | None
 
     def score(self, scenario: Scenario) -> float:
         return self.avg_acc if scenario == "task-incremental" else self.last_acc
@@ -184,6 +184,11 @@ class Result(RunIdentity):
         ):
             raise ValueError("a complete result needs metrics, and an accuracy row and a test count per task")
         return self
+
+    @property
+    def is_shared(self) -> bool:
+        """A reference, a stage A or a probe: it comes with whichever runs need it."""
+        return bool(self.is_reference or self.probe_of or (self.stage and self.stage.is_stage_a))
 
     @property
     def origin(self) -> Origin:

@@ -102,14 +102,16 @@ def without_duplicates(results: Mapping[Path, Result]) -> tuple[list[Result], li
     first: dict[str, Path] = {}
     problems = []
 
-    def precedence(path: Path) -> tuple[bool, bool, str]:
+    def precedence(path: Path) -> tuple[bool, str]:
         result = results[path]
-        return result.status != "complete", not result.origin.entry, result.environment.finished_at
+        return result.status != "complete", result.environment.finished_at
 
     for path in sorted(results, key=precedence):
         result, kept = results[path], first.setdefault(results[path].id, path)
-        # Running what an entry holds, or submitting what one has run, is no fault.
-        expected = result.status == "failed" or bool(results[kept].origin.entry) != bool(result.origin.entry)
+        # Each entry brings the references and the stage A that it needs.
+        expected = result.status == "failed" or (
+            result.is_shared and results[kept].origin.entry != result.origin.entry
+        )
         if kept != path and not expected:
             problems.append(f"{path} is a duplicate: {kept} holds the same run, {result.id}. Remove one.")
     return [results[path] for path in first.values()], problems

@@ -64,7 +64,7 @@ def describe_environment(device: torch.device, command: str, arithmetic: Arithme
         threads=torch.get_num_threads(),
         processes=world.size(),
         precision=arithmetic.name,
-        compiled=arithmetic.may_compile,
+        compiled=arithmetic.has_compiled,
         versions={"python": platform.python_version()} | {name: version(name) for name in _LIBRARIES},
     )
 

@@ -143,7 +143,7 @@ class Job:
 
     @property
     def cell(self) -> Cell:
-        details = describe_settings(self.changed_settings | self.identity.execution | self.setup.overrides)
+        details = describe_settings(self.changed_settings | self.identity.execution | self.overrides)
         return Cell(
             id=self.id,
             benchmark=self.identity.benchmark,

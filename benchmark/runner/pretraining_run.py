@@ -51,7 +51,7 @@ class StageRun(IncrementalRun):
         test = self.stream.test
         logits = logits_for(self.lesson(index), test).float().numpy()
         self.predictions = [torch.from_numpy(self._predict(logits, test.labels))]
-        scores = self.scores(complete=True)["in_distribution"]
+        scores = in_distribution(self.split, test.labels, self.predictions[0].numpy())
         self.journal.figures(
             "accuracy",
             index,
@@ -63,6 +63,8 @@ class StageRun(IncrementalRun):
     def scores(self, *, complete: bool) -> dict[str, Any]:
         labels = self.stream.test.labels
         probes = map(find_benchmark, self.job.setup.own_stages.probes)
+        if complete and (spent := self.meter.counts.train_images) < self.job.budget:
+            self.method.notes.append(f"It trained on only {spent:,} of its {self.job.budget:,} images.")
         return {
             "accuracy": [],
             "metrics": None,
@@ -97,6 +99,8 @@ def inherit(method: Method, job: StageJob, device: torch.device) -> None:
             {key.removeprefix(prefix): item for key, item in saved[kind].items() if key.startswith(prefix)}
             for kind in ("values", "trainable")
         )
+        if own and not values and job.stage_a is None:
+            method.notes.append(f"The stage A that was supplied has no `{name}`, so that started afresh.")
         if not (own and values):
             continue
         sized = [(key, tensor) for key, tensor in part.named_parameters() if tensor.numel()]

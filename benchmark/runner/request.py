@@ -151,7 +151,7 @@ def check_setting_keys(methods: Sequence[LoadedMethod], keys: Sequence[str], pro
         if (
             key
             in Benchmark(name="any", dataset="", tasks=1, backbone="").protocol()
-            | Stages(budgets=(1,)).protocol()
+            | Stages(budgets=(2,)).protocol()
         ):
             problems.append(f"{key!r} is fixed by the benchmark, not a setting. Use --override {key}=VALUE.")
         elif near:

@@ -95,8 +95,11 @@ class SweptRun(IncrementalRun):
         self._outcomes: list[Outcome] = []
 
     def learn_all(self) -> None:
-        for number in range(len(self._groups)):
+        for number, group in enumerate(self._groups):
             self._outcomes.append(world.agreed(self._stored_outcome(number)) or self._try(number))
+            if len(group) > 1 and self._outcomes[-1].error:
+                # One rate's divergence stopped them all, so each gets a training of its own.
+                self._groups += [[candidate] for candidate in group]
             self._drop_states(keep=self._best())
         best = self._best()
         self._charge_trials()
@@ -133,6 +136,7 @@ class SweptRun(IncrementalRun):
             )
             for group, outcome in zip(self._groups, self._outcomes, strict=False)
             for candidate, score in zip(group, outcome.scores, strict=True)
+            if len(group) == 1 or not outcome.error
         ]
         best, held_out = self._best(), self.stream.validation
         chosen = self._groups[best[0]][best[1]] if best and complete else {}

@@ -20,6 +20,7 @@ from clbench.runner.request import Target
 SEED = 1993
 PHASES = {
     "data": "Data",
+    "compiling": "Compiling",
     "training": "Training",
     "passes": "Class features",
     "method": "Alignment",

@@ -118,6 +118,17 @@ def test_an_entry_holds_all_it_needs_and_is_checked_without_running_it(entry, cl
             "depend on the test batch",
         ),
         (perfect_predictions, "its predictions give 100.0"),
+        (
+            lambda entry: np.savez(run_of(entry) / "predictions.npz", labels=["a"], predictions=[[1]]),
+            "whole numbers",
+        ),
+        (lambda entry: write(entry / "submission.toml", "a = " + "[" * 9999), "too deeply"),
+        (
+            lambda entry: edit_json(
+                next(entry.glob("results/*/scratch/*/result.json")), lambda c: c["config"].update(epochs=1)
+            ),
+            "scratch recipe",
+        ),
         (shuffled_labels, "not the test labels of tiny"),
         (lambda entry: (run_of(entry) / "predictions.npz").write_bytes(b"PK"), "cannot be read"),
         (lambda entry: shutil.rmtree(run_of(entry)), "has the seeds 1996"),
@@ -158,6 +169,7 @@ def test_any_mismatch_fails_and_keeps_the_entry_off_the_site(entry, cli, spoil, 
     [
         (lambda entry: shutil.rmtree(run_of(entry, 1996)), "is now missing"),
         (edit_result(lambda result: result["cost"].update(flops=1)), "has changed since it was packed"),
+        (lambda entry: shutil.copytree(run_of(entry), entry.parent / "_loose"), "lies among entries"),
         (lambda entry: (entry.parent / "half").mkdir(), "submission.toml"),
     ],
 )
@@ -232,6 +244,26 @@ def test_bad_input_leaves_nothing_behind(registered, entry, cli, options, messag
     assert message in done.err
 
 
+def test_two_entries_can_bring_the_same_reference_but_not_the_same_row(registered, entry, cli):
+    assert cli(f"submit {registered.out} --name second --method slca").status == 0
+    assert (cli("verify submissions").status, cli("leaderboard").status) == (0, 0)
+    assert "already holds this run of slca" in cli(f"submit {registered.out} --name third --method slca").err
+
+
+def test_a_local_row_stays_whole_beside_an_entry_with_fewer_seeds(registered, cli):
+    registered.run("ncm", out=Path("runs"))
+    cli("submit runs --name first")
+    assert clbench.leaderboard_frame().seeds.tolist() == ["1993"]
+    registered.run("ncm", seeds=1996, out=Path("runs"))
+    assert sorted(clbench.leaderboard_frame().seeds) == ["1993", "1993 1996"]
+
+
+def test_a_rerun_checks_costs_too(entry, cli):
+    edit_result(lambda result: result["cost"].update(flops=1))(entry)
+    repack(entry)
+    assert "They differ in flops." in cli("verify submissions --rerun --device cpu").out
+
+
 def test_a_chosen_seed_cannot_be_submitted(registered, cli):
     registered.run("ncm", seeds=1996, out=Path("runs"))
     assert "has the seeds 1996" in cli("submit runs --name new").err
@@ -240,6 +272,7 @@ def test_a_chosen_seed_cannot_be_submitted(registered, cli):
 def test_the_committed_entries_verify_and_hold_the_shipped_references():
     entries = clbench.verify(ROOT / "submissions")
     results = {result.id: result.model_dump() for entry in entries for result in entry.results.values()}
-    assert [(entry.problems, entry.remarks) for entry in entries] == [([], [])] * len(entries)
+    assert [entry.problems for entry in entries] == [[]] * len(entries)
+    assert not any(result.origin.unpinned for entry in entries for result in entry.results.values())
     assert shipped_references()
     assert all(run.is_reference and results[run.id] == run.model_dump() for run in shipped_references())

@@ -179,6 +179,7 @@ def test_a_strategy_cannot_overspend(lab):
     [
         ("slca", {}, "does not train to a budget"),
         ("continual", {"benchmark": "digits-cil-5", "backbone": "tiny-resnet"}, "is not such a benchmark"),
+        ("continual+align", {}, "Drop the \\+align"),
         ("continual", {"settings": {"epochs": 3}}, "--override budgets"),
         ("continual", {"backbone": "resnet18.a1_in1k"}, "resnet50.random"),
         ("continual", {"overrides": {"budget": 3}}, "Did you mean 'budgets'"),

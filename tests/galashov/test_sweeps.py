@@ -85,6 +85,8 @@ def test_a_diverged_trial_is_passed_over_unless_all_are(swept):
     (result,) = swept.run("finetune", overrides={"rates": "1e30,0.01"}).results
     (failed,) = swept.run("finetune", overrides={"rates": "1e30,1e29"}).results
     assert (result.sweep.chosen, result.sweep.trials[0].score) == ({"lr": 0.01}, None)
+    (linear,) = swept.run("linear", overrides={"rates": "3e38,0.01"}).results
+    assert (linear.sweep.chosen, len(linear.sweep.trials)) == ({"lr": 0.01}, 2)
     assert "Every trial of the sweep diverged" in failed.error
 
 

@@ -86,3 +86,11 @@ def test_a_shipped_reference_beats_any_other_and_is_not_run_again(lab, monkeypat
     assert report.rankings[0].entries[0].scratch == maintainers.score
     assert "one shipped run" in reference_note(report.rankings[0])
     assert [result.method for result in lab.run("ncm", reference=True, limit=3).results] == ["ncm", "scratch"]
+
+
+def test_of_several_references_the_strongest_is_the_denominator(invent):
+    strong, feeble = (
+        invent("scratch", "x", 30),
+        invent("scratch", "x", 2).with_origin(Origin("later", "rescored")),
+    )
+    assert rank([invent("a", "x", 60), strong, feeble])[0].entries[0].relative == 1

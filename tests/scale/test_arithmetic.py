@@ -3,6 +3,7 @@
 import copy
 import json
 from dataclasses import replace
+from functools import partial
 from importlib import import_module
 
 import numpy as np
@@ -103,6 +104,14 @@ def test_the_backbone_is_compiled_once_for_all_tasks(lab, monkeypatch):
     assert (len(graphs), fast.results[0].environment.compiled) == (1, True)
     assert fast.results[0].cost.flops == eager.results[0].cost.flops
     torch.testing.assert_close(final_state(fast), final_state(eager))
+
+
+def test_a_hook_that_is_added_after_compiling_takes_effect(monkeypatch):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
+    net, call = nn.Sequential(nn.Linear(2, 2)), arithmetic._compiled_call.__wrapped__()
+    call(net, torch.ones(2))
+    net[0].register_forward_hook(lambda _, __, output: output * 0 + 7)
+    assert call(net, torch.ones(2)).tolist() == [7, 7]
 
 
 @pytest.mark.parametrize(("side", "stride"), [(1, 1), (2, 1), (2, 2), (3, 2), (4, 2), (5, 1)])

@@ -7,6 +7,7 @@ import time
 import pytest
 
 import clbench
+from clbench.api.slurm import _typed
 from clbench.files import file_digest
 from support.runs import write
 
@@ -47,7 +48,9 @@ def wait_for(condition, lab):
 def test_an_array_finishes_after_a_requeue_and_a_time_out_as_an_unbroken_run_would(lab, monkeypatch):
     monkeypatch.chdir(lab.folder)
     method = write(lab.for_pretraining().folder / "pausing.py", PAUSING)
-    submitted = lab.run(method, launcher="slurm", slurm={"cpus_per_task": 1, "time": 30}, **OPTIONS).submitted
+    submitted = lab.run(
+        method, launcher="slurm", slurm={"cpus_per_task": 1, "time": "0:30:00"}, **OPTIONS
+    ).submitted
     _, preempted, timed_out = submitted
     wait_for(lambda: len(list(lab.folder.glob("paused-*"))) == 2, lab)
     assert [cell.state for cell in clbench.status(lab.out)] == ["done", "running", "running"]
@@ -86,3 +89,10 @@ def test_without_slurm_the_launcher_says_where_to_run(lab, monkeypatch):
     monkeypatch.setenv("PATH", "")
     with pytest.raises(clbench.InputError, match="login node"):
         lab.run("ncm", launcher="slurm")
+
+
+@pytest.mark.parametrize(
+    ("time", "minutes"), [(90, 90), ("5:30", 6), ("4:00:00", 240), ("2-12", 3600), ("1-0:05", 1445)]
+)
+def test_times_reach_submitit_as_minutes(time, minutes):
+    assert _typed("time", time) == minutes
