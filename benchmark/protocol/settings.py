@@ -140,10 +140,10 @@ def _yields(field: FieldInfo) -> bool:
 
 
 def _from_text(value: Any, field: FieldInfo) -> Any:
-    """pydantic reads numbers and booleans from text itself, but not lists or None."""
-    if not isinstance(value, str):
-        return value
+    """pydantic reads numbers and booleans from text itself, but not lists or None. One number is a list of one."""
     annotation = str(field.annotation)
+    if not isinstance(value, str):
+        return [value] if isinstance(value, int | float) and annotation.startswith("tuple[") else value
     if value.lower() in ("none", "null") and ("None" in annotation or "Optional" in annotation):
         return None
     if "tuple[" in annotation or "list[" in annotation:
