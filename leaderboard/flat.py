@@ -20,8 +20,7 @@ def flat_rows(results: Sequence[Result]) -> list[dict[str, Any]]:
         rows += [_row(entry, entry.unranked_because or "ranked") for entry in ranking.entries]
         rows += [_row(ranking.reference, "reference")] if ranking.reference else []
     for point in (point for comparison in compare_strategies(results) for point in comparison.points):
-        label = f"{point.label}, {point.objective}, {point.stage.budget} images"
-        rows.append(_row(Entry(label, point.runs, None), "pretraining"))
+        rows.append(_row(point.as_row(), "pretraining"))
     return rows
 
 

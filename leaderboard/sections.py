@@ -6,7 +6,7 @@ from typing import Any
 
 from clbench.leaderboard import plots, tables
 from clbench.leaderboard.table import Table
-from clbench.results.ranking import Entry, Ranking, describe_settings
+from clbench.results.ranking import Entry, Ranking, describe_settings, settings_in_use
 from clbench.results.schema import Result, TuningLog
 from clbench.results.standings import Standings
 
@@ -15,20 +15,11 @@ Section = dict[str, Any]
 
 def ranking_section(ranking: Ranking, name: str) -> Section:
     run, accuracy = ranking.example, f"{tables.ACCURACY[ranking.example.scenario]} (%)"
-    aside = {"scratch": ranking.reference, "joint": ranking.joint}
-    shown = [entry for entry in ranking.entries if entry is not ranking.joint]
-    seen = "tasks" if run.scenario == "task-incremental" else "classes"
-    curves = plots.lines_over_tasks(
-        {entry.label: entry.curve for entry in shown},
-        f"Accuracy on the seen {seen} (%)",
-        dashed={f"{entry.label} (reference)": entry.curve for entry in aside.values() if entry},
-    )
+    rivals, references = _rivals_and_references(ranking)
 
     def against(cost: str, title: str) -> plots.Figure:
-        entries = [*shown, *filter(None, aside.values())]
-        return plots.points_by_cost(
-            {entry.label: (entry.cost(cost), entry.accuracy) for entry in entries}, title, accuracy
-        )
+        points = {entry.label: (entry.cost(cost), entry.accuracy) for entry in [*rivals, *references]}
+        return plots.points_by_cost(points, title, accuracy)
 
     return {
         "run": run,
@@ -36,7 +27,7 @@ def ranking_section(ranking: Ranking, name: str) -> Section:
         "table": tables.ranking_table(ranking, name),
         "notes": tables.ranking_notes(ranking),
         "references": _references(ranking),
-        "curves": None if run.kind == "probe" else curves,
+        "curves": None if run.kind == "probe" else _curves(ranking),
         "costs": {
             "Accuracy against compute": against("flops", "FLOPs of learning"),
             "Accuracy against state": against("state_bytes", "Bytes carried between tasks"),
@@ -53,8 +44,25 @@ def standings_section(standings: Standings, name: str) -> Section:
         "notes": tables.standings_notes(standings),
         "references": _references(only) if only else [],
         "benchmarks": list(standings.rankings),
-        "ranking": only,
+        "curves": _curves(only) if only else None,
     }
+
+
+def _rivals_and_references(ranking: Ranking) -> tuple[list[Entry], list[Entry]]:
+    joint = ranking.joint
+    return [entry for entry in ranking.entries if entry is not joint], list(
+        filter(None, [ranking.reference, joint])
+    )
+
+
+def _curves(ranking: Ranking) -> plots.Figure:
+    rivals, references = _rivals_and_references(ranking)
+    seen = "tasks" if ranking.example.scenario == "task-incremental" else "classes"
+    return plots.lines_over_tasks(
+        {entry.label: entry.curve for entry in rivals},
+        f"Accuracy on the seen {seen} (%)",
+        dashed={f"{entry.label} (reference)": entry.curve for entry in references},
+    )
 
 
 def _references(ranking: Ranking) -> list[tuple[str, str, Entry | None]]:
@@ -69,7 +77,6 @@ def row_section(entry: Entry, name: str) -> Section:
     run = entry.runs[0]
     rows = zip(*(each.accuracy for each in entry.runs), strict=True)
     matrix = [[fmean(cell) for cell in zip(*row, strict=True)] for row in rows]
-    unused = "ssl." if run.config.get("objective") == "supervised" else ()
     return {
         "entry": entry,
         "run": run,
@@ -77,7 +84,7 @@ def row_section(entry: Entry, name: str) -> Section:
         "relative": tables.as_relative(entry.relative),
         "table": Table.of(name, map(_seed_row, entry.runs), ["Hardware", "Run"]),
         "matrix": plots.accuracy_matrix(matrix) if len(matrix) > 1 else None,
-        "settings": {key: value for key, value in run.config.items() if not key.startswith(unused)},
+        "settings": settings_in_use(run.config),
         "searches": [_search(log, f"{name}-search-{number}") for number, log in enumerate(run.tuning, 1)],
     }
 

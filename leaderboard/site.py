@@ -31,18 +31,14 @@ _METHODS_TO_FILL = {
 class Leaderboard:
     def __init__(self, results: Sequence[Result], metadata: Mapping[str, Any] | None = None) -> None:
         self.results, self.metadata, self.registered = results, metadata or {}, benchmarks()
-        self.rankings = rank(results)
+        self.rankings, self.comparisons = rank(results), compare_strategies(results)
         self._names: Counter[str] = Counter()
 
     def pages(self, problems: Sequence[str] = ()) -> dict[str, Page]:
         """By file name: the template, and what fills it."""
         overview = {
             "suites": self._suites,
-            "others": [
-                page
-                for page in self._benchmarks.values()
-                if page["is_filled"] and not page["suites"] and not page["is_probe_reference"]
-            ],
+            "others": [page for page in self._benchmarks.values() if page["has_rows"] and not page["suites"]],
             "methods": sorted(self._methods),
             "entries": self.metadata,
             "runs": sum(result.status == "complete" for result in self.results),
@@ -72,7 +68,7 @@ class Leaderboard:
         rankings, comparisons = defaultdict(list), defaultdict(list)
         for ranking in self.rankings:
             rankings[ranking.example.benchmark].append(ranking)
-        for comparison in compare_strategies(self.results):
+        for comparison in self.comparisons:
             name = comparison.example.benchmark
             comparisons[name].append(pretraining_section(comparison, self._name(name)))
         names = dict.fromkeys([*self.registered, *rankings, *comparisons])
@@ -88,10 +84,7 @@ class Leaderboard:
             "rankings": [ranking_section(ranking, self._name(name)) for ranking in rankings],
             "comparisons": comparisons,
             "is_filled": bool(rankings or comparisons),
-            "is_probe_reference": all(
-                not found.entries and found.example.kind == "probe" for found in rankings
-            )
-            and not comparisons,
+            "has_rows": bool(comparisons or any(found.entries for found in rankings)),
             "command": protocol
             and f"clbench run --method {_METHODS_TO_FILL[protocol.scenario]} --benchmark {name}",
             "published": figures and _published(published.benchmark_table(name, figures), figures),
@@ -109,23 +102,12 @@ class Leaderboard:
         return sorted(pages, key=lambda page: not page["is_filled"])
 
     def _suite(self, suite: Suite, summaries: list[Section]) -> Section:
-        members, figures = (
-            [self._benchmarks[name] for name in suite.benchmarks],
-            published.figures_of(suite.benchmarks),
-        )
+        members = [self._benchmarks[name] for name in suite.benchmarks]
+        figures = published.figures_of(suite.benchmarks)
         scenario = self.registered[suite.benchmarks[0]].scenario
         found = [] if scenario == "probe" else standings(suite.benchmarks, self.rankings)
         sections = [standings_section(each, self._name(suite.name)) for each in found]
         comparisons = [section for member in members for section in member["comparisons"]]
-        for section in sections:
-            of_benchmark = zip(
-                members[0]["rankings"],
-                (r for r in self.rankings if r.example.benchmark == members[0]["name"]),
-                strict=True,
-            )
-            section["curves"] = next(
-                (shown["curves"] for shown, ranking in of_benchmark if ranking is section["ranking"]), None
-            )
         method = (
             "linear,linear-replay" if figures and figures[0]["table"] == "4" else _METHODS_TO_FILL[scenario]
         )
@@ -145,35 +127,24 @@ class Leaderboard:
     @cached_property
     def _methods(self) -> dict[str, Section]:
         # A run from random weights stands in several rankings, and is shown once.
-        rows: dict[str, dict[str, Entry]] = defaultdict(dict)
+        rows: dict[str, dict[tuple[str, str], Entry]] = defaultdict(dict)
+        for entry in self._rows():
+            run = entry.runs[0]
+            rows[run.method].setdefault((run.origin.entry, run.id), entry)
+        return {name: self._method(name, list(entries.values())) for name, entries in rows.items()}
+
+    def _rows(self) -> Iterator[Entry]:
         for ranking in self.rankings:
-            for entry in [*ranking.entries, *filter(None, [ranking.reference])]:
-                rows[entry.runs[0].method].setdefault(entry.runs[0].origin.entry + entry.runs[0].id, entry)
-        for point in (
-            point
-            for page in self._benchmarks.values()
-            for section in page["comparisons"]
-            for point in section["comparison"].points
-        ):
-            label = f"{point.label}, {point.objective}, {point.stage.budget:,} images"
-            rows[point.runs[0].method].setdefault(
-                point.runs[0].origin.entry + point.runs[0].id, Entry(label, point.runs, None)
-            )
+            yield from [*ranking.entries, *filter(None, [ranking.reference])]
+        for comparison in self.comparisons:
+            yield from (point.as_row() for point in comparison.points)
+
+    def _method(self, name: str, rows: Sequence[Entry]) -> Section:
+        submitted = sorted({row.runs[0].origin.entry for row in rows} & self.metadata.keys())
         return {
-            name: {
-                "name": name,
-                "rows": [
-                    row_section(entry, self._name(f"{name}-on-{entry.runs[0].benchmark}"))
-                    for entry in entries.values()
-                ],
-                "entries": {
-                    key: self.metadata[key]
-                    for key in sorted(
-                        {entry.runs[0].origin.entry for entry in entries.values()} & self.metadata.keys()
-                    )
-                },
-            }
-            for name, entries in rows.items()
+            "name": name,
+            "rows": [row_section(row, self._name(f"{name}-on-{row.runs[0].benchmark}")) for row in rows],
+            "entries": {key: self.metadata[key] for key in submitted},
         }
 
 

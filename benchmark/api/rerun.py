@@ -9,7 +9,7 @@ from clbench.api.run import run
 from clbench.entries.layout import PLUGIN_FILE
 from clbench.entries.verify import Verification
 from clbench.errors import InputError
-from clbench.results.ranking import label_of
+from clbench.results.ranking import label_of, settings_in_use
 from clbench.results.schema import Result
 
 # On other hardware a sweep's trials can diverge at other steps, and kernels can count differently.
@@ -51,7 +51,7 @@ def rerun_entry(
 def _differences(claimed: Result, again: Result, tolerance: float) -> list[str]:
     """All that a ranking or a plot shows. Settings that a later release added are not compared."""
     same = {key: getattr(claimed, key) == getattr(again, key) for key in _DECLARED}
-    same |= {key: again.config.get(key) == value for key, value in claimed.config.items()}
+    same |= {key: again.config.get(key) == value for key, value in settings_in_use(claimed.config).items()}
     same["their images"] = claimed.fingerprints.data == again.fingerprints.data
     same["their weights"] = (
         bool(claimed.probe_of) or claimed.fingerprints.weights == again.fingerprints.weights

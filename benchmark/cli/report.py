@@ -9,7 +9,7 @@ from clbench.cli.output import print_table, show_table
 from clbench.leaderboard import probe_tables
 from clbench.leaderboard.tables import ranking_notes, ranking_table
 from clbench.results.pretraining import Comparison
-from clbench.results.ranking import describe_settings
+from clbench.results.ranking import describe_settings, settings_in_use
 from clbench.runner.outline import Outline, PlannedRun
 
 # A terminal has no room for more probes side by side; the page shows them all.
@@ -83,9 +83,7 @@ def _print_probes(runs: Sequence[PlannedRun]) -> None:
 
 def _print_configs(runs: Sequence[PlannedRun]) -> None:
     for label, config in {_label(run): run.config for run in runs}.items():
-        unused = "ssl." if config.get("objective") == "supervised" else ()
-        shown = {key: value for key, value in config.items() if not key.startswith(unused)}
-        print(f"  {label}: {describe_settings(shown) or 'no settings'}")
+        print(f"  {label}: {describe_settings(settings_in_use(config)) or 'no settings'}")
     print()
 
 

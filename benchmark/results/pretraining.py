@@ -36,6 +36,9 @@ class Point:
         assert self.runs[0].stage is not None
         return self.runs[0].stage
 
+    def as_row(self) -> Entry:
+        return Entry(f"{self.label}, {self.objective}, {self.stage.budget:,} images", self.runs, None)
+
     def accuracies(self, part: str) -> list[float]:
         """Each seed's, on `a`, `b` or `all`."""
         return [getattr(run.in_distribution, part) for run in self.runs]

@@ -1,9 +1,10 @@
 """Which results may be compared, and how they rank against their scratch reference."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean, stdev
+from typing import Any
 
 from clbench.files import fingerprint
 from clbench.results.metrics import pooled_curve, relative_score
@@ -120,6 +121,11 @@ def mean_and_deviation(values: Sequence[float]) -> tuple[float, float | None]:
 
 def describe_settings(settings: dict[str, object]) -> str:
     return ", ".join(f"{key}={value}" for key, value in sorted(settings.items()))
+
+
+def settings_in_use(config: Mapping[str, Any]) -> dict[str, Any]:
+    unused = "ssl." if config.get("objective") == "supervised" else ()
+    return {key: value for key, value in config.items() if not key.startswith(unused)}
 
 
 def reference_key(run: RunIdentity) -> str:

@@ -1,6 +1,5 @@
 """Takes one method through a stream of tasks, from wherever its checkpoints left off."""
 
-import gc
 import logging
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,6 @@ from clbench.learning.frozen import FeatureCache
 from clbench.learning.head import LinearHead
 from clbench.learning.journal import Journal
 from clbench.learning.lesson import Lesson
-from clbench.learning.memory import Memory, MemoryLimitError
 from clbench.learning.meter import Meter
 from clbench.learning.method import Method, Need
 from clbench.learning.randomness import random_at, seed_globals
@@ -29,6 +27,7 @@ from clbench.runner.environment import peak_memory
 from clbench.runner.evaluate import is_batch_independent, logits_for, predict
 from clbench.runner.hardware import choose_arithmetic, prepare_network
 from clbench.runner.job import Job
+from clbench.runner.memory_limits import images_in_memory
 
 BATCH_CHECK_IMAGES = 16
 
@@ -184,7 +183,8 @@ class IncrementalRun:
         counts = self.meter.counts
         counts.state_bytes = max(counts.state_bytes, state_bytes(self.method) + lesson.history_bytes)
         recalled = len(self._training_images(range(lesson.classes.stop))[0]) if lesson.history_bytes else 0
-        counts.memory_images = max(counts.memory_images, self._images_in_memory(lesson) + recalled)
+        kept = images_in_memory(lesson, self.job.configuration.plain().get("memory_size", 0))
+        counts.memory_images = max(counts.memory_images, kept + recalled)
         if index == len(self.stages) - 1:
             self.features.require_unchanged(self.method.backbone)
 
@@ -222,27 +222,3 @@ class IncrementalRun:
         }
         with self.meter.phase("saving"):
             self.checkpoints.save_task(index, content)
-
-    def _images_in_memory(self, lesson: Lesson) -> int:
-        lesson.filled_memories.difference_update(self.method.modules())
-        if lesson.filled_memories:
-            # One that was only a local variable of learn may still await collection.
-            gc.collect()
-        if lesson.filled_memories:
-            raise MemoryLimitError(
-                "The method keeps a Memory where no checkpoint or count sees it. Make it an attribute in "
-                "__init__, or put several in an nn.ModuleList."
-            )
-        held = sum(len(part) for part in self.method.modules() if isinstance(part, Memory))
-        if held and Need.MEMORY not in self.job.method.cls.needs:
-            raise MemoryLimitError(
-                "The method keeps images in a Memory without saying so. Declare `needs = "
-                "frozenset({Need.MEMORY})` and give its Config a `memory_size`."
-            )
-        limit = self.job.configuration.plain().get("memory_size", 0)
-        if held > limit:
-            raise MemoryLimitError(
-                f"The method overfills its memory: it keeps {held} images, and memory_size allows {limit} "
-                "in all. Build it as Memory(config.memory_size), and make room with memory.keep(...)."
-            )
-        return held

@@ -29,7 +29,8 @@ class SelfSupervision(Settings):
     negatives: int = from_recipe(10, ge=1)
     temperature: float = from_recipe(0.2, gt=0)
     contrast_weight: float = from_recipe(0.3, ge=0)
-    invariance_weight: float = from_recipe(5.0, ge=0)
+    invariance_weight: float = from_recipe(0.1, ge=0)
+    """At 5, the value recalled for SemPPL, a small network learnt nothing."""
     masks: str | None = from_recipe(None)
     """A folder of saliency masks."""
     masking: float = from_recipe(0.1, ge=0, le=1)

@@ -58,7 +58,11 @@ def test_byol_is_the_squared_distance_of_crossed_views():
 
 
 def test_relics_pair_loss_and_its_gradient_match_the_formula():
-    online, target, settings = units(7, 4).requires_grad_(), units(7, 4, seed=1), SelfSupervision()
+    online, target, settings = (
+        units(7, 4).requires_grad_(),
+        units(7, 4, seed=1),
+        SelfSupervision(invariance_weight=5),
+    )
     candidates = draw_candidates(7, 3, np.random.default_rng(0))
     ours, literal = (loss(online, target, candidates, settings) for loss in (pair_loss, literal_pair_loss))
     torch.testing.assert_close(ours, literal)
