@@ -140,7 +140,7 @@ def _yields(field: FieldInfo) -> bool:
 
 
 def _from_text(value: Any, field: FieldInfo) -> Any:
-    """pydantic reads numbers and booleans from text itself, but not lists or None. One number is a list of one."""
+    """pydantic reads numbers and booleans from text, but not lists or None, nor a number as a list."""
     annotation = str(field.annotation)
     if not isinstance(value, str):
         return [value] if isinstance(value, int | float) and annotation.startswith("tuple[") else value
