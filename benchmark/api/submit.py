@@ -47,6 +47,8 @@ def submit(
     source, entry = Path(folder).expanduser(), Path(to).expanduser() / name
     if os.path.lexists(entry):
         raise InputError(f"{entry} exists already. Choose another --name, or move that folder away.")
+    if entry.resolve().is_relative_to(source.resolve()):
+        raise InputError(f"The entry would lie among the runs in {source}. Give --to a folder outside it.")
     require_writable(entry.parent, "--to")
     people = (authors,) if isinstance(authors, str) else tuple(authors)
     given = {"authors": people, "licence": licence, "description": description, "paper": paper, "code": code}

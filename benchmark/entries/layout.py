@@ -93,7 +93,9 @@ def require_name(name: str) -> None:
 
 
 def is_entry(folder: Path) -> bool:
-    return (folder / METADATA_FILE).exists() or (folder / MANIFEST_FILE).exists()
+    """Other projects have a manifest.json too, so that alone says nothing."""
+    packed = (folder / MANIFEST_FILE).exists() and (folder / RESULTS_FOLDER).exists()
+    return packed or (folder / METADATA_FILE).exists()
 
 
 def read_metadata(entry: Path) -> Metadata:

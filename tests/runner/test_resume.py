@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -69,7 +70,11 @@ def plugin(lab, monkeypatch):
 def start(lab, method, *options, **environment):
     command = [sys.executable, "-m", "clbench", "run", "--method", method, "--benchmark", lab.benchmark]
     command += ["--out", lab.out, "--device", "cpu", "--no-reference", *options]
-    return subprocess.Popen(command, env=os.environ | environment, stderr=subprocess.PIPE, text=True)
+    # A shell's background jobs ignore SIGINT, and so would their children.
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    return subprocess.Popen(
+        command, env=os.environ | environment, stderr=subprocess.PIPE, text=True, preexec_fn=heed
+    )
 
 
 def outcome(report):
