@@ -30,7 +30,7 @@ def lines_over_tasks(
         }
 
     lines = [
-        line(name, values, mode="lines+markers", marker=_marker(index), line={"width": 1.8})
+        line(name, values, mode="lines+markers", marker=_marker(index, 8), line={"width": 1.6})
         for index, (name, values) in enumerate(curves.items())
     ]
     lines += [
@@ -100,7 +100,7 @@ def points_by_cost(points: Mapping[str, tuple[float, float]], x_title: str, y_ti
             "x": [x],
             "y": _rounded([y]),
             "mode": "markers",
-            "marker": _marker(index) | {"size": 11},
+            "marker": _marker(index, 11),
         }
         for index, (name, (x, y)) in enumerate(points.items())
     ]
@@ -152,8 +152,10 @@ def _figure(traces: list[dict[str, Any]], x_axis: dict[str, Any], y_title: str) 
     return {"data": traces, "layout": layout}
 
 
-def _marker(index: int) -> dict[str, Any]:
+def _marker(index: int, size: int) -> dict[str, Any]:
+    """Colours repeat, so the size must let one tell the symbols apart."""
     return {
+        "size": size,
         "color": _COLOURS[index % len(_COLOURS)],
         "symbol": _SYMBOLS[index // len(_COLOURS) % len(_SYMBOLS)],
     }

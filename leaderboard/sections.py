@@ -68,7 +68,7 @@ def _curves(ranking: Ranking) -> plots.Figure:
 def _references(ranking: Ranking) -> list[tuple[str, str, Entry | None]]:
     return [
         ("Scratch", "random weights, all data at once", ranking.reference),
-        ("Frozen", "the best fixed backbone without replay", ranking.frozen),
+        ("Frozen", "declared fixed, without replay", ranking.frozen),
         ("Joint", "these weights, all data at once", ranking.joint),
     ]
 
