@@ -1,0 +1,124 @@
+"""Tiny runs of every built-in method and scenario, whose numbers tests/released/pins.json holds.
+
+After a deliberate change of numbers, record the cases that it changes again:
+
+    cd tests && python -m support.pins CASE...
+"""
+
+import json
+import sys
+import tempfile
+from pathlib import Path
+from unittest.mock import patch
+
+import torch
+
+import clbench
+from clbench.learning.stepping import Stepper
+from support.runs import PROBE_TOML, Lab, final_state, write
+
+FILE = Path(__file__).parents[1] / "released" / "pins.json"
+
+# Rates at which these networks learn: constant predictions, or a backbone that stays put, would pin little.
+_STREAM = """
+name = "pinned"
+dataset = "digits"
+task_sizes = [3, 2, 2]
+class_order = [4, 0, 7, 1, 3, 6, 2]
+train_per_class = 10
+test_per_class = 5
+backbone = "tiny-vit"
+input = { image_size = 16, test_crop = 1.0, min_crop_area = 0.8 }
+recipe = { epochs = 2, batch_size = 8, backbone_lr = 3e-3, head_lr = 0.03, momentum = 0.5 }
+scratch = { epochs = 3, batch_size = 8, lr = 1e-2 }
+"""
+_BENCHMARKS = {
+    "class-incremental": _STREAM,
+    "task-incremental": f'scenario = "task-incremental"\n{_STREAM}',
+    "probe": f'backbone = "tiny-vit"\n{PROBE_TOML}',
+}
+_SSL = {
+    "ssl.hidden": 16,
+    "ssl.projection": 8,
+    "ssl.label_fraction": 0.5,
+    "ssl.large_views": 2,
+    "batch_size": 10,
+}
+_SWEEP = {"validation_share": 0.2, "rates": [0.1, 0.001]}
+_AS_THEY_ARE = (
+    "scratch joint finetune slow-learner slca ncm ewc lwf l2p dualprompt ranpac linear linear-replay"
+)
+
+CASES = {
+    **{name: {"method": name} for name in _AS_THEY_ARE.split()},
+    **{
+        name: {"method": name, "settings": {"memory_size": 13}}
+        for name in ("replay", "derpp", "gdumb", "bic", "derpp+align")
+    },
+    "frozen-batchnorm": {"method": "slca", "backbone": "tiny-resnet"},
+    "updating-batchnorm": {
+        "method": "slca",
+        "backbone": "tiny-resnet",
+        "settings": {"batchnorm": "updating"},
+    },
+    **{
+        name: {"method": "finetune", "settings": _SSL | {"objective": name, "epochs": 1, "lr": 2e-4}}
+        for name in ("byol", "relicv2", "semppl")
+    },
+    "rate-of-zero": {"method": "slca", "settings": {"backbone_lr": 0}},
+    "task-incremental": {"method": "finetune", "scenario": "task-incremental"},
+    "task-incremental-sweep": {"method": "linear", "scenario": "task-incremental", "overrides": _SWEEP},
+    "probe": {"method": "finetune", "scenario": "probe"},
+    "probed-pretraining": {"method": "continual", "scenario": "pretraining", "overrides": {"budgets": [44]}},
+    **{
+        name: {"method": name, "scenario": "pretraining", "overrides": {"budgets": [100], "probes": []}}
+        for name in ("warm-start", "retrain", "a-only", "b-only")
+    },
+}
+
+
+def measure(case, lab):
+    """The loss of every step. For each run: its id, its last predictions and the size of its head."""
+    options, losses, step = dict(CASES[case]), [], Stepper.step
+    scenario = options.pop("scenario", "class-incremental")
+    if scenario == "pretraining":
+        lab.for_pretraining()
+    else:
+        write(lab.benchmark, _BENCHMARKS[scenario])
+
+    def recording(*arguments, **keywords):
+        losses.append(step(*arguments, **keywords))
+        return losses[-1]
+
+    with patch.object(Stepper, "step", recording):
+        report = lab.run(**options, keep_checkpoints=True)
+    assert not report.failed, report.failed[0].error
+    return {
+        "losses": [round(float(loss), 6) for loss in losses],
+        "ids": [result.id for result in report.results],
+        "predictions": [clbench.read_predictions(folder)[1][-1].tolist() for folder in report.folders],
+        "head_norms": [round(_head_norm(folder), 6) for folder in report.folders],
+    }
+
+
+def _head_norm(folder):
+    """It sees what trains outside `fit`: class means, ridge regression, alignment."""
+    parts = [
+        tensor.flatten().double()
+        for key, tensor in final_state(folder).items()
+        if key.startswith("head.") and ("weight" in key or "means" in key)
+    ]
+    return float(torch.cat(parts).norm())
+
+
+def record(cases):
+    pins = json.loads(FILE.read_text())
+    for case in cases:
+        with tempfile.TemporaryDirectory() as folder:
+            pins[case] = measure(case, Lab(Path(folder)))
+    lines = ",\n".join(f" {json.dumps(case)}: {json.dumps(numbers)}" for case, numbers in pins.items())
+    FILE.write_text(f"{{\n{lines}\n}}\n")
+
+
+if __name__ == "__main__":
+    record(sys.argv[1:])
