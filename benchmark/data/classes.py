@@ -17,11 +17,16 @@ class ClassList:
     names: tuple[str, ...]
     aliases: Mapping[str, str] = field(default_factory=dict)
     """Names that some copies use instead of the official ones."""
+    numbered_from: tuple[int, ...] = (0, 1)
+    """Plain class numbers that start at one of these have the official order in every known copy."""
 
     @classmethod
-    def shipped(cls, dataset: str, aliases: Mapping[str, str] | None = None) -> "ClassList":
+    def shipped(
+        cls, dataset: str, aliases: Mapping[str, str] | None = None, numbered_from: tuple[int, ...] = (0, 1)
+    ) -> "ClassList":
         text = files("clbench.data.sources").joinpath(f"{dataset}.txt").read_text(encoding="utf-8")
-        return cls(tuple(line for line in text.splitlines() if not line.startswith("#")), aliases or {})
+        names = tuple(line for line in text.splitlines() if not line.startswith("#"))
+        return cls(names, aliases or {}, numbered_from)
 
     def label(self, name: str, where: object) -> int:
         try:
@@ -32,14 +37,20 @@ class ClassList:
     def match(self, found: Sequence[str], where: object, *, numbers: bool) -> dict[str, int] | None:
         """The label of each found name, or None if they are some other data set's classes.
 
-        With `numbers`, plain class numbers from 0 or from 1 are taken to be in the official order.
+        With `numbers`, plain class numbers from 0 or from 1 are taken to be this data set's.
         """
         if found and all(name.isdecimal() for name in found):
             first = min(map(int, found))
             complete = sorted(int(name) - first for name in found) == list(range(len(self.names)))
-            return (
-                {name: int(name) - first for name in found} if numbers and complete and first <= 1 else None
-            )
+            if not (numbers and complete and first <= 1):
+                return None
+            if first not in self.numbered_from:
+                raise InputError(
+                    f"{where} has class numbers but no class names, and copies of this data set number their "
+                    f"classes in different orders. Replace the numbers with names such as {self.names[0]!r}, "
+                    "or move the copy out of the data root and run `clbench data fetch`."
+                )
+            return {name: int(name) - first for name in found}
         known = {self._labels[key] for key in map(_key, found) if key in self._labels}
         if len(known) < RECOGNISED_SHARE * max(len(self.names), len(found)):
             return None

@@ -80,18 +80,22 @@ class ParquetFiles:
         train_files, test_files = shards(folder, self.train_names), shards(folder, self.test_names)
         if not train_files or (self.test_names and not test_files):
             return None
-        train = self._split(source, train_files)
+        train = self._split(source, train_files, test_files)
         if train and not self.test_names:
             return source.found("Parquet files", folder, {"train": train})
-        test = train and self._split(source, test_files)
+        test = train and self._split(source, test_files, train_files)
         return (
             source.found("Parquet files", folder, {"train": train, "test": test}) if train and test else None
         )
 
-    def _split(self, source: Source, files: Sequence[Path]) -> ParquetSplit | None:
+    def _split(self, source: Source, files: Sequence[Path], others: Sequence[Path]) -> ParquetSplit | None:
         named = source.is_named_by(files[0].parent)
         try:
             columns = read_columns(files[0])
+            # A split that has lost its class names is still numbered like the other one.
+            names = columns.get(self.label_column) or read_columns((others or files)[0]).get(
+                self.label_column
+            )
         except InputError:
             if named:
                 raise
@@ -104,7 +108,7 @@ class ParquetFiles:
             only = "domain", domains.index(self.domain) if self.domain in domains else self.domain
         elif self.domain and not named:
             return None
-        labels = self._labels(source, files, columns[self.label_column])
+        labels = self._labels(source, files, names)
         return ParquetSplit(files, self.image_column, self.label_column, labels, only) if labels else None
 
     def _labels(self, source: Source, files: Sequence[Path], names: list[str] | None) -> dict[int | str, int]:

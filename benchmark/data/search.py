@@ -45,6 +45,9 @@ def candidate_folders(source: Source, root: Path) -> Iterator[Path]:
             continue
         yield folder
         crowded = depth > 0 and len(children) > MAX_UNNAMED_SUBFOLDERS
+        # Kaggle's ImageNet has half a million XML files there, in folders that look like a copy.
+        if folder / "Data" in children:
+            children = [child for child in children if child.name != "Annotations"]
         for child in children if depth < MAX_DEPTH else ():
             skipped = crowded and not source.is_named_by(Path(child.name))
             if not skipped and child.name.lower() not in _PARTS_OF_A_COPY:

@@ -132,6 +132,73 @@ def test_known_wrong_splits_are_named(name, counts, words, tmp_path):
     assert words in deviations[0] if words else deviations == ()
 
 
+def test_tiny_imagenet_without_class_names_is_refused(tmp_path):
+    layouts.tiny_hub(content_of("tinyimagenet"), tmp_path / "tiny-imagenet")
+    layouts.drop_class_names(tmp_path.rglob("*.parquet"))
+    with pytest.raises(InputError, match=r"no class names.*clbench data fetch"):
+        find("tinyimagenet", tmp_path)
+
+
+@pytest.mark.parametrize("split", ["train", "valid"])
+def test_a_split_without_class_names_takes_the_others(split, tmp_path):
+    content = content_of("tinyimagenet")
+    layouts.tiny_hub(content, tmp_path / "tiny-imagenet")
+    layouts.drop_class_names(tmp_path.rglob(f"{split}-*.parquet"))
+    copy = find("tinyimagenet", tmp_path)
+    assert loaded(copy.load("train", 8)) == labelled(content.train)
+    assert loaded(copy.load("test", 8)) == labelled(content.test)
+
+
+@pytest.mark.parametrize(
+    ("name", "first", "trusted"),
+    [
+        ("tinyimagenet", 0, False),
+        ("tinyimagenet", 1, False),
+        ("imagenet-r", 0, False),
+        ("imagenet", 1, False),
+        ("imagenet", 0, True),
+        ("cifar100", 0, True),
+        ("cub200", 1, True),
+        ("cars196", 0, True),
+        ("sketch345", 0, True),
+    ],
+)
+def test_class_numbers_are_trusted_only_where_known_copies_agree(name, first, trusted, tmp_path):
+    source = source_of(name)
+    labels = {str(label + first): label for label in range(len(source.classes.names))}
+    if trusted:
+        assert source.match_classes(list(labels), tmp_path / name) == labels
+    else:
+        with pytest.raises(InputError, match="different orders"):
+            source.match_classes(list(labels), tmp_path / name)
+
+
+def test_kaggles_annotations_are_never_listed(tmp_path, monkeypatch):
+    annotations = write_stand_in("imagenet", tmp_path, 1) / "ILSVRC" / "Annotations" / "CLS-LOC"
+    for folder in ("val", *(f"train/{wnid}" for wnid in source_of("imagenet").classes.names)):
+        put(annotations / folder / "0.xml", "<annotation/>")
+    listed, scandir = [], os.scandir
+    monkeypatch.setattr(os, "scandir", lambda path: listed.append(str(path)) or scandir(path))
+
+    assert find("imagenet", tmp_path).location.startswith("Kaggle layout")
+    assert [path for path in listed if "Annotations" in path] == []
+
+
+@pytest.mark.parametrize(
+    ("name", "files"),
+    [
+        ("cars196", ["cars_train_annos.mat", "cars_test_annos_withlabels.mat"]),
+        ("vtab-kitti", ["val200.txt", "test.txt"]),
+    ],
+)
+def test_all_missing_label_files_are_named_at_once(name, files, tmp_path):
+    folder = write_stand_in(name, tmp_path, 1)
+    for file in files:
+        next(folder.rglob(file)).unlink()
+    with pytest.raises(InputError, match=" and ".join(files)):
+        find(name, tmp_path)
+
+
 def overwrite(path, content):
     return lambda folder: put(folder / path, content)
 
@@ -160,7 +227,7 @@ TINY, CUB = "tiny-imagenet-200", "CUB_200_2011"
         ("cars196", remove("cars_train/00007.jpg"), "Cannot read .*00007.jpg"),
         ("imagenet", remove("LOC_val_solution.csv"), "have no labels.*devkit"),
         ("vtab-kitti", overwrite("train800.txt", "\na.jpg 4\n"), "Line 2 .* 0 to 3"),
-        ("vtab-kitti", remove("val200.txt"), "Cannot read .*val200.txt"),
+        ("vtab-kitti", remove("val200.txt"), "lacks val200.txt"),
     ],
 )
 def test_a_broken_copy_is_explained(name, damage, words, tmp_path):

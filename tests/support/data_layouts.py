@@ -82,6 +82,14 @@ def hub_files(content, folder, test="test", columns=("image", "label"), names=No
         )
 
 
+def drop_class_names(paths):
+    """As tools other than `datasets` do when they write a Parquet file again."""
+    import pyarrow.parquet as pq
+
+    for path in list(paths):
+        pq.write_table(pq.read_table(path, use_threads=False).replace_schema_metadata(), path)
+
+
 def packed(write, archives):
     """Turn a writer into one that leaves only archives. `archives` maps each name to the paths in it."""
 

@@ -27,20 +27,22 @@ _label = partial(checked_label, classes=_INFO.classes, first=1)
 def _devkit(source: Source, folder: Path) -> Dataset | None:
     if not ((folder / "cars_train").is_dir() and (folder / "cars_test").is_dir()):
         return None
-    train = _devkit_split(folder / "cars_train", _TRAIN_LABELS)
-    test = _devkit_split(folder / "cars_test", _TEST_LABELS)
+    places = (folder / "devkit", folder, folder / "car_devkit" / "devkit")
+    listings = {
+        name: [place / name for place in places if (place / name).is_file()]
+        for name in (_TRAIN_LABELS, _TEST_LABELS)
+    }
+    if lacking := [name for name, found in listings.items() if not found]:
+        raise InputError(
+            f"Images in {folder} have no labels: cars_annos.mat does not describe them. "
+            f"Put {' and '.join(lacking)} in {places[0]}, or use the Kaggle data set {_KAGGLE} instead."
+        )
+    train = _devkit_split(folder / "cars_train", listings[_TRAIN_LABELS][0])
+    test = _devkit_split(folder / "cars_test", listings[_TEST_LABELS][0])
     return source.found("devkit layout", folder, {"train": train, "test": test})
 
 
-def _devkit_split(images: Path, labels_name: str) -> FileSplit:
-    folder = images.parent
-    places = (folder / "devkit", folder, folder / "car_devkit" / "devkit")
-    listing = next((place / labels_name for place in places if (place / labels_name).is_file()), None)
-    if listing is None:
-        raise InputError(
-            f"The images in {images} have no labels: cars_annos.mat does not describe them. "
-            f"Put {labels_name} in {folder / 'devkit'}, or use the Kaggle data set {_KAGGLE} instead."
-        )
+def _devkit_split(images: Path, listing: Path) -> FileSplit:
     # One of Kaggle's copies has each folder inside another of the same name.
     if (images / images.name).is_dir():
         images /= images.name

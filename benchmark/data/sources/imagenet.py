@@ -96,7 +96,8 @@ def _devkit(source: Source, val: Path, data: Path) -> FileSplit:
 
 SOURCE = Source(
     name="imagenet",
-    classes=ClassList.shipped("imagenet"),
+    # Numbers from 1 may be the devkit's, which have another order.
+    classes=ClassList.shipped("imagenet", numbered_from=(0,)),
     folder_pattern="(?<!tiny)imagenet(1k|2012)?$|ilsvrc",
     layouts=(ClassFolders(VAL_NAMES + TEST_NAMES), _flat_validation, _PARQUET),
     bundles=(_ARCHIVES,),

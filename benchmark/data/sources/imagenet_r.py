@@ -23,7 +23,8 @@ _ARCHIVE = WebFile(
     "18c6bf493b39a0d975d48e587437f562caab9c52ae6327dcfa9dd8eb54aa1b52",
 )
 _PARQUET = ParquetFiles(label_column="wnid", train_names=("test",), test_names=())
-_CLASSES = ClassList.shipped("imagenet-r")
+# CODA-Prompt's and Mammoth's lists number the classes in a shuffled order.
+_CLASSES = ClassList.shipped("imagenet-r", numbered_from=())
 
 
 def dualprompt_split(files: Iterable[LabelledFile]) -> tuple[list[LabelledFile], list[LabelledFile]]:

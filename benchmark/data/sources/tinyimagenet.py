@@ -63,7 +63,8 @@ def _official(source: Source, folder: Path) -> Dataset | None:
 
 SOURCE = Source(
     name="tinyimagenet",
-    classes=ClassList.shipped("tinyimagenet", aliases=_HUB_IDS),
+    # The Hub copy, wnids.txt and sorted folders each number the classes in another order.
+    classes=ClassList.shipped("tinyimagenet", aliases=_HUB_IDS, numbered_from=()),
     folder_pattern="tinyim",
     layouts=(_PARQUET, ClassFolders(VAL_NAMES + TEST_NAMES), _official),
     bundles=(Bundle.of(_ARCHIVE.name),),
