@@ -47,18 +47,25 @@ def fetch_data(
     benchmark: str | Path | Benchmark | None = None,
     backbone: str | Path | None = None,
     data_root: str | Path | None = None,
+    allow_custom: bool = False,
 ) -> list[Resource]:
-    """Download and decode all that a run would need, so that the run itself needs no network."""
-    return _survey(Target(suite, benchmark, backbone=backbone), data_root, download=True)
+    """Download and decode all that a run would need, so that the run itself needs no network.
+
+    With `allow_custom`, a failed download may fall back on a copy with another split, whose runs are custom.
+    """
+    target = Target(suite, benchmark, backbone=backbone)
+    return _survey(target, data_root, download=True, allow_custom=allow_custom)
 
 
-def _survey(target: Target, root: str | Path | None, *, download: bool) -> list[Resource]:
+def _survey(
+    target: Target, root: str | Path | None, *, download: bool, allow_custom: bool = False
+) -> list[Resource]:
     show_messages()
     found: dict[tuple[str, str], Resource] = {}
     for setup in with_probes(target.setups()):
         if ("weights", setup.backbone_name) not in found or found["weights", setup.backbone_name].usable:
             found["weights", setup.backbone_name] = _weights(setup, download)
-        found["data", setup.benchmark.dataset] = _data(setup, files.data_root(root), download)
+        found["data", setup.benchmark.dataset] = _data(setup, files.data_root(root), download, allow_custom)
     return list(found.values())
 
 
@@ -74,10 +81,12 @@ def _weights(setup: Setup, download: bool) -> Resource:
     return Resource("weights", name, "ready", setup.backbone.location)
 
 
-def _data(setup: Setup, root: Path, download: bool) -> Resource:
+def _data(setup: Setup, root: Path, download: bool, allow_custom: bool) -> Resource:
     name = setup.benchmark.dataset
     try:
-        setup.located_data = dataset = locate_dataset(name, root, download=download)
+        setup.located_data = dataset = locate_dataset(
+            name, root, download=download, allow_custom=allow_custom
+        )
         deviations = list(dataset.deviations())
         detail = f"{dataset.location}; {len(dataset.class_names)} classes"
         # Decoding finds corrupt images now, and leaves the cache warm. It needs the input size.

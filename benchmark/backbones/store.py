@@ -6,9 +6,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from clbench.backbones.info import BackboneInfo
-from clbench.download import download_file, hub_reachable
+from clbench.download import TRANSFER_ERRORS, download_file, explain, require_hub
 from clbench.errors import MissingError
 from clbench.files import cache_dir, file_digest, fingerprint, write_text
+
+_ACCESS_ADVICE = "Check the name; for a gated or private one, accept its terms and run `hf auth login`."
 
 
 def weights_dir() -> Path:
@@ -43,8 +45,8 @@ def published_file(info: BackboneInfo, url: str, file_name: str, *, download: bo
 
 def hub_file(info: BackboneInfo, repo: str, names: Sequence[str], *, download: bool) -> Path | None:
     """The first of `names` in a Hub repository (`ORG/REPO[@REVISION]`), or None if it has none of them."""
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
-    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+    from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
+    from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, LocalEntryNotFoundError
 
     repo, _, revision = repo.partition("@")
     cached = [try_to_load_from_cache(repo, name, revision=revision or None) for name in names]
@@ -54,21 +56,28 @@ def hub_file(info: BackboneInfo, repo: str, names: Sequence[str], *, download: b
         return None
     if not download:
         raise MissingError(_not_here(info))
-    if not hub_reachable():
+    try:
+        if constants.HF_HUB_OFFLINE:
+            raise OSError("HF_HUB_OFFLINE is set.")
+        require_hub(constants.ENDPOINT)
+    except TRANSFER_ERRORS as error:
         raise MissingError(
-            f"The weights of {info.name} are not on this machine, and the Hugging Face Hub is out of reach "
-            f"(no network, or HF_HUB_OFFLINE is set). {_copy_advice(info, repo, names[0])}"
-        )
+            f"The weights of {info.name} are not on this machine, and the Hugging Face Hub is out of reach: "
+            f"{explain(error)} {_copy_advice(info, repo, names[0])}"
+        ) from error
     for name in names:
         try:
             return Path(hf_hub_download(repo, name, revision=revision or None))
         except Exception as error:  # the classes of network errors differ between versions of the client
             if isinstance(error, EntryNotFoundError) and not isinstance(error, LocalEntryNotFoundError):
                 continue
-            reason = next((line for line in str(error).splitlines() if line.strip()), type(error).__name__)
+            # This wrapper blames the connection, whatever went wrong.
+            cause = (error.__cause__ or error) if isinstance(error, LocalEntryNotFoundError) else error
+            reason = explain(cause)
+            if isinstance(cause, HfHubHTTPError):
+                reason = str(cause).strip().partition("\n")[0] + f"\n{_ACCESS_ADVICE}"
             raise MissingError(
                 f"Could not download {name} from the Hub repository {repo}: {reason}\n"
-                "Check the name; for a gated or private one, accept its terms and run `hf auth login`. "
                 + _copy_advice(info, repo, names[0])
             ) from error
     return None

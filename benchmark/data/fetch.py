@@ -6,12 +6,17 @@ import shutil
 from pathlib import Path
 
 from clbench.data.dataset import Dataset
+from clbench.data.hub import HubCopy
 from clbench.data.packs import exclusive
 from clbench.data.search import best_copy
 from clbench.data.source import Source
 from clbench.errors import MissingError
 from clbench.files import cache_dir, fingerprint
 
+_ON_REQUEST = (
+    "not used, since it would make every run custom. To take it anyway, run `clbench data fetch` with "
+    "--allow-custom (in Python, `clbench.fetch_data` with allow_custom=True)."
+)
 _log = logging.getLogger(__name__)
 
 
@@ -24,7 +29,7 @@ def home_folder(source: Source, root: Path) -> Path:
     return root / (source.download_folder or source.name)
 
 
-def fetch(source: Source, root: Path) -> Dataset:
+def fetch(source: Source, root: Path, *, allow_custom: bool = False) -> Dataset:
     """Raises MissingError with the reason of each remote, one to a line."""
     places = [home_folder(source, root), home_folder(source, spare_folder())]
     target = places[0] if _is_free(places[0]) else places[1]
@@ -33,7 +38,10 @@ def fetch(source: Source, root: Path) -> Dataset:
         # Another process may have fetched it while this one waited.
         if copy := best_copy(source, places):
             return copy
-        for remote in source.remotes:
+        for remote in (*source.remotes, *source.custom_remotes):
+            if remote in source.custom_remotes and not allow_custom:
+                failures.append(f"{remote.origin}: {_ON_REQUEST}")
+                continue
             partial = target.with_name(f".{target.name}.{fingerprint(remote.origin)[:8]}.partial")
             partial.mkdir(exist_ok=True)
             try:
@@ -50,6 +58,11 @@ def fetch(source: Source, root: Path) -> Dataset:
                 target.rmdir()
             partial.replace(target)
             if copy := best_copy(source, [target]):
+                # A Hub copy that stands in for the official files may have changed since we looked.
+                if failures and isinstance(remote, HubCopy) and not allow_custom and copy.deviations():
+                    failures.append(f"{remote.origin}: {' '.join(copy.deviations())} It is {_ON_REQUEST}")
+                    target.replace(partial)
+                    continue
                 for failure in failures:
                     _log.warning("Used %s, after a failure with %s", remote.origin, failure)
                 return copy

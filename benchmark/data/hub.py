@@ -9,6 +9,7 @@ from typing import Any
 from clbench.data.layouts import ParquetFiles
 from clbench.data.parquet import ROWS_AT_ONCE
 from clbench.data.web import hub_address, require_answer
+from clbench.download import explain, require_hub
 from clbench.errors import MissingError
 from clbench.files import atomic_path
 from clbench.progress import progress_bar
@@ -29,7 +30,7 @@ class HubCopy:
         return f"{self.repository} on the Hugging Face Hub"
 
     def fetch(self, folder: Path) -> None:
-        require_answer(hub_address())
+        require_answer(hub_address(), require_hub)
         _log.info("Downloading %s", self.origin)
         try:
             for split in self.splits:
@@ -37,7 +38,7 @@ class HubCopy:
         except MissingError:
             raise
         except Exception as error:  # `datasets` passes on the errors of several HTTP and file libraries.
-            raise MissingError(" ".join(str(error).split()) or type(error).__name__) from error
+            raise MissingError(explain(error)) from error
 
     def _copy_split(self, split: str, folder: Path) -> None:
         """Shard by shard, so that a broken download continues where it stopped."""

@@ -1,5 +1,6 @@
 """The way in: from a name or a path to a Dataset."""
 
+import logging
 from importlib import import_module
 from pathlib import Path
 
@@ -14,11 +15,14 @@ from clbench.data.sources.sprites import rendered_sprites
 from clbench.data.sources.vtab import vtab_source
 from clbench.errors import InputError, MissingError, unknown_name
 
+_log = logging.getLogger(__name__)
 
-def locate_dataset(name: str, root: Path, *, download: bool) -> Dataset:
+
+def locate_dataset(name: str, root: Path, *, download: bool, allow_custom: bool = False) -> Dataset:
     """Find a built-in data set under `root`, or open the user's folder or CSV at the path `name`.
 
-    The network is used only with `download`, and only if there is no local copy.
+    The network is used only with `download`, and only if there is no local copy. `allow_custom` lets a
+    failed download fall back on a copy that makes runs custom.
     """
     if name == "digits":
         return bundled_digits()
@@ -34,16 +38,23 @@ def locate_dataset(name: str, root: Path, *, download: bool) -> Dataset:
     if root.is_file():
         raise InputError(f"The data root {root} is a file. Give the folder that holds it.")
     source = source_of(name)
-    if copy := best_copy(source, [root, home_folder(source, spare_folder())]):
-        return copy
     by_hand = source.by_hand.format(folder=home_folder(source, root))
+    if copy := best_copy(source, [root, home_folder(source, spare_folder())]):
+        # Apart from the deviation, whose words are part of a run's id.
+        if source.custom_remotes and source.check_split and source.check_split(copy):
+            _log.warning(
+                "For the standard split of %s, move the %s out of the data root and the cache, and run "
+                "`clbench data fetch --benchmark NAME`. %s",
+                *(name, copy.location, by_hand),
+            )
+        return copy
     if not download:
         raise MissingError(
             f"{_not_found(source, root)}\nPoint --data-root at a copy, or download it with "
             f"`clbench data fetch --benchmark NAME` (or `--suite NAME`).\n{by_hand}"
         )
     try:
-        return fetch(source, root)
+        return fetch(source, root, allow_custom=allow_custom)
     except MissingError as error:
         raise MissingError(
             f"{_not_found(source, root)} It could not be downloaded:\n{error}\n{by_hand}"

@@ -42,6 +42,8 @@ class Source:
     check_split: Callable[[Dataset], str | None] | None = None
     download_folder: str = ""
     """If not the data set's name."""
+    custom_remotes: Sequence[Remote] = ()
+    """Copies that are known to make runs custom. They are tried last, and only on request."""
 
     def is_named_by(self, folder: Path) -> bool:
         """Whether the path suggests this data set. It decides only where the content cannot."""

@@ -2,12 +2,12 @@
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from clbench.download import TRANSFER_ERRORS, fetch_checked, host_answers
+from clbench.download import TRANSFER_ERRORS, explain, fetch_checked, require_server
 from clbench.errors import MissingError
 
 _log = logging.getLogger(__name__)
@@ -39,17 +39,19 @@ class WebFiles:
                 try:
                     fetch_checked(file.url, folder / file.name, f"{file.algorithm}:{file.checksum}")
                 except TRANSFER_ERRORS as error:
-                    raise MissingError(f"the download of {file.name} failed ({error})") from None
+                    raise MissingError(f"the download of {file.name} failed: {explain(error)}") from None
 
 
 def hub_address() -> str:
     return (os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
 
 
-def require_answer(url: str) -> None:
+def require_answer(url: str, probe: Callable[[str], None] = require_server) -> None:
     """Fail within seconds without a network, where libraries would wait and retry for minutes."""
     for variable in ("HF_HUB_OFFLINE", "HF_DATASETS_OFFLINE"):
         if os.environ.get(variable, "").upper() in ("1", "ON", "YES", "TRUE"):
             raise MissingError(f"{variable} is set")
-    if not host_answers(url):
-        raise MissingError("no connection")
+    try:
+        probe(url)
+    except TRANSFER_ERRORS as error:
+        raise MissingError(explain(error)) from None

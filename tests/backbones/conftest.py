@@ -47,6 +47,11 @@ def _no_gradients_or_proxy(monkeypatch):
         yield
 
 
+@pytest.fixture(autouse=True)
+def _no_pauses(monkeypatch):
+    monkeypatch.setattr(download, "RETRY_PAUSES", (0, 0, 0))
+
+
 @pytest.fixture
 def server():
     with ThreadingHTTPServer(("127.0.0.1", 0), FileHandler) as server:
@@ -60,7 +65,7 @@ def server():
 
 @pytest.fixture
 def silent_url(monkeypatch):
-    """A server that accepts connections and never answers, as behind a firewall that drops traffic."""
+    """A server that accepts connections and never answers."""
     monkeypatch.setattr(download, "ANSWER_SECONDS", 0.2)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         yield f"http://127.0.0.1:{listener.getsockname()[1]}"

@@ -31,7 +31,7 @@ def test_simultaneous_downloads_fetch_once(server, tmp_path):
     ],
 )
 def test_a_failed_download_leaves_no_file(path, headers, checksum, message, server, tmp_path):
-    server.files["/f"], server.extra_headers = BODY, headers
+    server.files["/f"], server.extra_headers, server.resumes = BODY, headers, False
     with pytest.raises(MissingError, match=message) as failure:
         download_file(server.url + path, tmp_path / "f", checksum=checksum)
     assert str(tmp_path / "f") in str(failure.value)
@@ -44,6 +44,7 @@ def test_a_failed_download_leaves_no_file(path, headers, checksum, message, serv
 def test_a_broken_download_continues(resumes, received, server, tmp_path):
     checksum = hashlib.sha256(BODY).hexdigest()
     server.files["/f"], server.extra_headers = BODY[:received], {"Content-Length": len(BODY) + 1}
+    server.resumes = False
     with pytest.raises(MissingError, match="connection closed"):
         download_file(f"{server.url}/f", tmp_path / "f", checksum=checksum)
     # Where the server can resume, fetching the start again would give zeros and fail the checksum.
@@ -54,6 +55,6 @@ def test_a_broken_download_continues(resumes, received, server, tmp_path):
 
 def test_a_silent_server_fails_quickly(silent_url, tmp_path):
     started = time.monotonic()
-    with pytest.raises(MissingError, match="offline"):
+    with pytest.raises(MissingError, match="accepted the connection but did not answer"):
         download_file(f"{silent_url}/f", tmp_path / "f")
     assert time.monotonic() - started < 3

@@ -2,15 +2,14 @@
 
 import hashlib
 import socket
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
 from clbench.data import locate
+from clbench.data.catalog import DATASETS
 from clbench.data.hub import HubCopy
 from clbench.data.locate import locate_dataset, source_of
 from clbench.data.web import WebFile, WebFiles
@@ -18,54 +17,32 @@ from clbench.errors import MissingError
 from support import data_layouts as layouts
 from support.data_images import labelled, loaded, put
 from support.data_layouts import content_of
+from support.data_servers import self_signed, serving
 
 ARCHIVE = "cifar-100-python.tar.gz"
-
-
-class Handler(BaseHTTPRequestHandler):
-    def do_HEAD(self):
-        self.send_response(self.server.status)
-        self.end_headers()
-
-    def do_GET(self):
-        server = self.server
-        start = int(self.headers.get("Range", "bytes=0-")[6:-1])
-        server.starts.append(start)
-        start = start if server.resumes else 0
-        self.send_response(206 if start else 200)
-        self.send_header("Content-Length", str(len(server.content) - start))
-        self.end_headers()
-        self.wfile.write(server.content[start : server.break_at])
-
-    def log_message(self, *_):
-        pass
 
 
 @pytest.fixture
 def server(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("served")
     layouts.packed(layouts.cifar_pickles, {ARCHIVE: ["cifar-100-python"]})(content_of("cifar100"), folder)
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.content, server.starts = (folder / ARCHIVE).read_bytes(), []
-        server.break_at, server.resumes, server.status = None, True, 200
-        address = f"http://127.0.0.1:{server.server_port}"
-        server.file = WebFile(f"{address}/{ARCHIVE}", hashlib.sha256(server.content).hexdigest())
-        monkeypatch.setenv("HF_ENDPOINT", address)
+    monkeypatch.setattr("clbench.download.RETRY_PAUSES", (0, 0, 0))
+    with serving((folder / ARCHIVE).read_bytes()) as server:
+        server.file = WebFile(f"{server.url}/{ARCHIVE}", hashlib.sha256(server.content).hexdigest())
+        monkeypatch.setenv("HF_ENDPOINT", server.url)
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         for variable in ("HF_HUB_OFFLINE", "HF_DATASETS_OFFLINE"):
             monkeypatch.delenv(variable, raising=False)
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
-        server.shutdown()
 
 
 @pytest.fixture
 def download(monkeypatch, tmp_path):
     """Locate a data set with its real remotes replaced."""
 
-    def download(name, *remotes):
+    def download(name, *remotes, **options):
         monkeypatch.setattr(locate, "source_of", lambda _: replace(source_of(name), remotes=remotes))
-        return locate_dataset(name, tmp_path / "root", download=True)
+        return locate_dataset(name, tmp_path / "root", download=True, **options)
 
     return download
 
@@ -80,7 +57,8 @@ def local_hub(server, tmp_path, monkeypatch):
 
     def local_hub(name, write):
         write(content_of(name), tmp_path / "repository")
-        remote = next(remote for remote in source_of(name).remotes if isinstance(remote, HubCopy))
+        remotes = (*source_of(name).remotes, *source_of(name).custom_remotes)
+        remote = next(remote for remote in remotes if isinstance(remote, HubCopy))
         return replace(remote, repository=str(tmp_path / "repository"), revision=None)
 
     return local_hub
@@ -104,14 +82,14 @@ def test_a_local_copy_comes_before_the_network(server, download, tmp_path):
 
 @pytest.mark.parametrize("resumes", [True, False])
 def test_a_broken_download_continues(resumes, server, download, tmp_path):
-    server.break_at = 1000
+    server.faults = [slice(1000), *[slice(0)] * 3]
     with pytest.raises(MissingError, match="connection closed"):
         download("cifar100", WebFiles([server.file]))
     assert not (tmp_path / "root" / "cifar100").exists()
 
-    server.break_at, server.resumes = None, resumes
+    server.starts, server.resumes = [], resumes
     assert download("cifar100", WebFiles([server.file])).count("train") == 100
-    assert server.starts == [0, 1000]
+    assert server.starts == [1000]
 
 
 def test_a_wrong_checksum_leaves_nothing_and_the_next_remote_is_tried(server, download, tmp_path, caplog):
@@ -148,15 +126,106 @@ def test_offline_fails_quickly_with_instructions(network, download, monkeypatch,
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{port.getsockname()[1]}")
         started = time.monotonic()
-        with pytest.raises(MissingError, match=r"(?s)(no connection|OFFLINE is set).*rickyyyyyyy"):
+        with pytest.raises(
+            MissingError, match=r"(?s)(no connection|did not answer|OFFLINE is set).*rickyyyyyyy"
+        ):
             download("cars196", replace(source_of("cars196").remotes[0], repository=str(tmp_path)))
     assert time.monotonic() - started < 3
 
 
-def test_a_proxy_without_a_network_counts_as_offline(server, download):
-    server.status = 502
-    with pytest.raises(MissingError, match="no connection"):
+def test_a_proxy_without_a_network_is_named(server, download):
+    server.head_faults = [502] * 3
+    with pytest.raises(MissingError, match=r"proxy.*502"):
         download("cifar100", WebFiles([server.file]))
+
+
+def test_a_rejected_certificate_is_named_for_each_remote(server, download, tmp_path, monkeypatch):
+    with serving(server.content, self_signed(tmp_path)) as secure:
+        monkeypatch.setenv("HF_ENDPOINT", secure.url)
+        hub = replace(source_of("cifar100").remotes[0], repository=str(tmp_path))
+        with pytest.raises(MissingError) as failure:
+            download("cifar100", hub, WebFiles([server.file._replace(url=f"{secure.url}/{ARCHIVE}")]))
+    assert str(failure.value).count("certificate was rejected") == 2
+
+
+def test_a_slow_server_is_waited_for(server, download, monkeypatch):
+    monkeypatch.setattr("clbench.download.ANSWER_SECONDS", 0.3)
+    server.delay = 0.4
+    assert download("cifar100", WebFiles([server.file])).count("train") == 100
+
+
+@pytest.fixture
+def imagenet_r(server, local_hub, tmp_path, monkeypatch):
+    """Serve the official archive, and a local folder in place of the Hub's copy. Gives the data root."""
+    write = layouts.packed(layouts.imagenet_r_official, {"imagenet-r.tar": ["imagenet-r"]})
+    write(content_of("imagenet-r"), tmp_path)
+    server.content = (tmp_path / "imagenet-r.tar").read_bytes()
+    archive = WebFile(f"{server.url}/imagenet-r.tar", hashlib.sha256(server.content).hexdigest())
+    source, hub = source_of("imagenet-r"), local_hub("imagenet-r", layouts.imagenet_r_hub)
+    assert not any(isinstance(remote, HubCopy) for remote in source.remotes)
+    source = replace(source, remotes=[WebFiles([archive])], custom_remotes=[hub])
+    monkeypatch.setattr(locate, "source_of", lambda _: source)
+    return tmp_path / "root"
+
+
+@pytest.mark.parametrize("allow_custom", [False, True])
+def test_a_dropped_connection_still_gives_the_official_split(allow_custom, imagenet_r, server, caplog):
+    server.faults = [slice(1000)]
+    copy = locate_dataset("imagenet-r", imagenet_r, download=True, allow_custom=allow_custom)
+    assert copy.location.startswith("official layout")
+    assert server.starts == [0, 1000]
+    assert "standard split" not in caplog.text
+
+
+def test_another_split_is_taken_only_on_request(imagenet_r, server, cli, monkeypatch):
+    monkeypatch.delenv("HF_HUB_OFFLINE")
+    server.faults = [404, 404]
+    command = f"data fetch --benchmark imagenet-r-cil-10 --backbone tiny-vit --data-root {imagenet_r}"
+
+    refused = cli(command)
+    assert refused.status == 1
+    assert all(part in refused.out for part in ("404", "--allow-custom", "allow_custom=True"))
+    assert not list(imagenet_r.rglob("*.parquet"))
+
+    taken = cli(f"{command} --allow-custom")
+    assert taken.status == 0
+    assert "custom   imagenet-r" in taken.out
+
+
+@pytest.mark.parametrize("way", ["move it away", "add the archive"])
+def test_the_owner_of_the_other_split_learns_how_to_get_the_official_one(
+    way, imagenet_r, tmp_path, caplog, monkeypatch
+):
+    info = replace(DATASETS["imagenet-r"], train_count=320, test_count=80)
+    monkeypatch.setattr("clbench.data.dataset.DATASETS", {"imagenet-r": info})
+    folder = imagenet_r / "imagenet-r"
+    layouts.imagenet_r_hub(content_of("imagenet-r"), folder)
+
+    copy = locate_dataset("imagenet-r", imagenet_r, download=True)
+    assert f"move the Parquet files in {folder}" in caplog.text
+    assert f"imagenet-r.tar in {folder}" in caplog.text
+    # The ids of existing runs depend on these words.
+    assert copy.deviations() == (
+        "This copy of imagenet-r has no file names, so it is split 80/20 by digest, not as in DualPrompt.",
+    )
+
+    if way == "move it away":
+        folder.rename(tmp_path / "elsewhere")
+    else:
+        (tmp_path / "imagenet-r.tar").rename(folder / "imagenet-r.tar")
+    assert locate_dataset("imagenet-r", imagenet_r, download=True).deviations() == ()
+
+
+def test_a_fallback_that_turns_out_custom_is_kept_aside(server, local_hub, download, tmp_path):
+    remotes = WebFiles([server.file]), local_hub("cub200", layouts.hub_files)
+    server.faults = [404, 404]
+    with pytest.raises(MissingError, match=r"200 images instead of 5,994.*--allow-custom"):
+        download("cub200", *remotes)
+    assert list(tmp_path.glob("root/.cub200.*/*.parquet"))
+    with pytest.raises(MissingError):
+        locate_dataset("cub200", tmp_path / "root", download=False)
+
+    assert download("cub200", *remotes, allow_custom=True).count("train") == 200
 
 
 @pytest.mark.parametrize(

@@ -66,7 +66,8 @@ SOURCE = Source(
     folder_pattern="imagenetr",
     layouts=(_official, ClassFolders(), _PARQUET),
     bundles=(Bundle.of(_ARCHIVE.name), Bundle.of("imagenet-r.zip")),
-    remotes=(WebFiles([_ARCHIVE]), HubCopy("axiong/imagenet-r", _PARQUET, splits=("test",), config="test")),
+    remotes=(WebFiles([_ARCHIVE]),),
+    custom_remotes=(HubCopy("axiong/imagenet-r", _PARQUET, splits=("test",), config="test"),),
     by_hand=f"By hand: put {_ARCHIVE.url} in {{folder}}.",
     check_split=_check_split,
 )
