@@ -18,6 +18,7 @@ from clbench.files import fingerprint
 from clbench.learning.feeding import made_ahead, overlaps
 from clbench.learning.meter import FlopRate, Meter
 from clbench.learning.method import Method
+from clbench.learning.network_state import description, has_own_layers, is_self_contained
 from clbench.learning.passes import eval_mode, inference_batch_size
 from clbench.learning.randomness import random_at
 from clbench.learning.state import digest, load_tree, save_tree
@@ -25,7 +26,6 @@ from clbench.learning.transforms import Transform
 from clbench.progress import progress_bar
 
 _TEST_TRANSFORM = {"image_size", "mean", "std", "test_crop", "keep_aspect"}
-_KNOWN_CODE = ("torch.", "timm.", "clbench.backbones.")
 
 log = logging.getLogger(__name__)
 
@@ -42,13 +42,17 @@ class Frozen:
 
 
 def frozen_embed(method: Method) -> Frozen | None:
-    """The method's `embed`, if it can be cached: because it says so, or is a backbone with a rate of 0."""
-    embed = method.embed
-    if isinstance(embed, Frozen):
-        return embed
+    """The method's `embed`, if the cache's key covers all that its features depend on."""
+    embed: object = method.embed
     if getattr(embed, "__func__", None) is Method.embed and getattr(method.config, "backbone_lr", None) == 0:
-        return Frozen(getattr(embed, "__self__", method).backbone)
-    return None
+        # The rate only says that caching would pay. Nobody has vouched for a method's own layers here.
+        backbone = getattr(embed, "__self__", method).backbone
+        embed = None if has_own_layers(backbone) else Frozen(backbone)
+    return embed if isinstance(embed, Frozen) and _is_cacheable(embed) else None
+
+
+def _is_cacheable(frozen: Frozen) -> bool:
+    return type(frozen).__call__ is Frozen.__call__ and is_self_contained(frozen.backbone)
 
 
 @dataclass
@@ -85,10 +89,10 @@ class FeatureCache:
             _arithmetic(frozen.backbone).weights_cast_once(),
             progress_bar("Features", len(images)) as advance,
         ):
-            folder = self.folder / self._key(frozen.backbone, view)
+            folder = self.folder / self._key(frozen.backbone, view) if _is_cacheable(frozen) else None
             parts, checked = [], False
             for members in images.by_class():
-                path = folder / f"{members.fingerprint}.safetensors"
+                path = folder and folder / f"{members.fingerprint}.safetensors"
                 if (features := _stored(path)) is None:
                     if not checked:
                         # Or its features would be filed under other weights.
@@ -106,19 +110,12 @@ class FeatureCache:
             )
 
     def _key(self, backbone: nn.Module, view: int | None) -> str:
-        # Weights do not tell what a method's own layers or hooks compute, so those key on the method too.
-        own_code = any(
-            not type(part).__module__.startswith(_KNOWN_CODE)
-            or part._forward_hooks
-            or part._forward_pre_hooks
-            or "forward" in vars(part)
-            for part in backbone.modules()
-        )
         return fingerprint(
             [
                 self.fixed_weights or digest(backbone.state_dict()),
-                [(repr(part), _plain_attributes(part)) for part in backbone.modules()],
-                self.method_key if own_code else None,
+                description(backbone),
+                # Weights do not tell what a method's own layers compute.
+                self.method_key if has_own_layers(backbone) else None,
                 self.transform.pipeline.model_dump(include=_TEST_TRANSFORM if view is None else None),
                 view,
                 self.transform.pipeline.stored_side,
@@ -126,7 +123,7 @@ class FeatureCache:
             ]
         )[:32]
 
-    def _embed(self, frozen: Frozen, images: ImageSet, view: int | None, path: Path) -> Tensor:
+    def _embed(self, frozen: Frozen, images: ImageSet, view: int | None, path: Path | None) -> Tensor:
         transform, random = self.transform, random_at("view", view or 0, images.fingerprint)
         size = inference_batch_size(transform, self.micro_batch)
 
@@ -138,24 +135,19 @@ class FeatureCache:
         batches = made_ahead(make, starts, transform.device, wanted=overlaps(images, transform.device))
         features = torch.cat([frozen(batch) for batch in batches]).cpu()
         try:
-            save_tree(path, features)
+            if path:
+                save_tree(path, features)
         except (OSError, SafetensorError) as error:
             log.debug("Features were not cached: %s", error)
         return features
 
 
-def _stored(path: Path) -> Tensor | None:
+def _stored(path: Path | None) -> Tensor | None:
     with suppress(OSError, SafetensorError, KeyError, ValueError):
-        return load_tree(path)
+        return load_tree(path) if path else None
     return None
 
 
 def _arithmetic(module: nn.Module) -> Arithmetic:
     """`Frozen` can also be given a module that holds the backbone."""
     return next((part.arithmetic for part in module.modules() if isinstance(part, Backbone)), Arithmetic())
-
-
-def _plain_attributes(module: nn.Module) -> dict[str, object]:
-    """Settings such as the kind of pooling change features without showing in the weights."""
-    items = vars(module).items()
-    return {key: value for key, value in items if key != "training" and isinstance(value, str | int | float)}

@@ -13,6 +13,7 @@ from clbench.learning.feeding import overlaps
 from clbench.learning.frozen import frozen_embed
 from clbench.learning.lesson import Lesson
 from clbench.learning.method import Method
+from clbench.learning.network_state import has_hooks
 from clbench.learning.passes import Pass, eval_mode, inference_batch_size
 from clbench.learning.randomness import random_at, seed_globals
 from clbench.protocol.splits import Split
@@ -34,7 +35,7 @@ def logits_for(lesson: Lesson, images: ImageSet) -> Tensor:
     one_pass = Pass(method, meter, transform.device, "Evaluating")
     make: Callable[[Indices], Tensor]
     with meter.evaluating(), meter.phase("evaluation"):
-        if frozen and type(method).forward is Method.forward:
+        if frozen and getattr(method.forward, "__func__", None) is Method.forward and not has_hooks(method):
             features = lesson.feature_cache.features(frozen, images)
             make, use, overlap, size = features.__getitem__, method.head, False, max(size, FEATURES_PER_BATCH)
         else:
