@@ -3,8 +3,10 @@
 import math
 import os
 import re
+import shlex
 import shutil
 import signal
+import subprocess
 import sys
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -25,7 +27,8 @@ SLURM_FOLDER = "slurm"
 # Slurm's default MaxArraySize.
 MAX_ARRAY = 1000
 MAX_REQUEUES = 1000
-DEFAULTS = {"job_name": "clbench", "time": 24 * 60, "cpus_per_task": 8, "signal_delay_s": 120}
+DEFAULTS = {"job_name": "clbench", "time": 24 * 60, "signal_delay_s": 120}
+DEFAULT_CPUS, DEFAULT_MEMORY_MB = 8, 32 * 1024
 _ONE_PROCESS = ("nodes", "ntasks", "ntasks_per_node", "array", "dependency")
 
 
@@ -34,7 +37,7 @@ def require_slurm(options: Mapping[str, Any]) -> None:
         raise InputError(
             "--launcher slurm needs submitit: pip install submitit, or clbench's extra `cluster`."
         )
-    if shutil.which("sbatch") is None or shutil.which("srun") is None:
+    if not all(map(shutil.which, ("sbatch", "srun", "sinfo"))):
         raise InputError("There is no sbatch here. Run this on the cluster's login node, or drop --launcher.")
     if taken := [key for key in _ONE_PROCESS if key in options]:
         raise InputError(
@@ -46,7 +49,12 @@ def submit(order: Order, jobs: Sequence[Job], options: Mapping[str, Any]) -> lis
     """Submit the jobs that are not finished, and return Slurm's ids. An array waits for those it needs."""
     import submitit
 
-    remote = replace(order, workplace=replace(order.workplace, remote=False))
+    device = order.workplace.device
+    counts = [request.rpartition(":")[2] for request in _gpu_requests(_resources(order, options))]
+    if set(counts) - {"0", "none"} and (device or "auto").lower() == "auto":
+        # Or a job whose GPU cannot be used would spend its days on the CPU.
+        device = "cuda"
+    remote = replace(order, workplace=replace(order.workplace, remote=False, device=device))
     executor = submitit.SlurmExecutor(
         order.workplace.out.absolute() / SLURM_FOLDER, max_num_timeout=MAX_REQUEUES
     )
@@ -75,15 +83,44 @@ def _parameters(order: Order, options: Mapping[str, Any], after: Mapping[str, st
     """What submitit does not know goes to sbatch as it is."""
     from submitit.slurm.slurm import _make_sbatch_string
 
-    given = {key: _typed(key, value) for key, value in options.items()}
-    asks_for_gpus = any(key.startswith(("gpus", "gres")) for key in given)
-    gpu = {} if asks_for_gpus or order.workplace.device == "cpu" else {"gpus_per_node": 1}
-    values = DEFAULTS | gpu | given
-    if isinstance(values.get("setup"), str):
-        values["setup"] = [values["setup"]]
+    values = _resources(order, options)
+    for key in ("setup", "srun_args"):
+        if isinstance(values.get(key), str):
+            values[key] = [values[key]] if key == "setup" else shlex.split(values[key])
+    if cpus := values.get("cpus_per_task"):
+        # Since Slurm 22.05, srun does not always take this over from sbatch.
+        values["srun_args"] = [f"--cpus-per-task={cpus}", *values.get("srun_args", [])]
     known = signature(_make_sbatch_string).parameters
     others = {key: value for key, value in values.items() if key not in known} | {"requeue": True, **after}
     return {key: value for key, value in values.items() if key in known} | {"additional_parameters": others}
+
+
+def _resources(order: Order, options: Mapping[str, Any]) -> dict[str, Any]:
+    """The user's options, and a default for each resource that they do not ask for in any form."""
+    values = DEFAULTS | {key: _typed(key, value) for key, value in options.items()}
+    if not _gpu_requests(values) and order.workplace.device != "cpu":
+        values["gpus_per_node"] = 1
+    if not values.keys() & {"cpus_per_task", "cpus_per_gpu"}:
+        values["cpus_per_task"] = DEFAULT_CPUS
+    if not values.keys() & {"mem", "mem_per_cpu", "mem_per_gpu"} and _has_node_for_default_memory(values):
+        values["mem"] = f"{DEFAULT_MEMORY_MB}M"
+    return values
+
+
+def _has_node_for_default_memory(values: Mapping[str, Any]) -> bool:
+    """A cluster that does not schedule memory lists 1 MB a node, and refuses any request for more."""
+    partition = ["--partition", str(values["partition"])] if "partition" in values else []
+    listing = subprocess.run(
+        ["sinfo", "--noheader", "--exact", "--format=%m", *partition], capture_output=True
+    )
+    return any(int(size) >= DEFAULT_MEMORY_MB for size in re.findall(rb"\d+", listing.stdout))
+
+
+def _gpu_requests(values: Mapping[str, Any]) -> list[str]:
+    """`gres` can also ask for things such as disk space."""
+    generic = str(values.get("gres", "")).split(",")
+    requests = [part for part in generic if part.startswith(("gpu", "shard", "mps", "none"))]
+    return requests + [str(value) for key, value in values.items() if key.startswith("gpus")]
 
 
 def _typed(key: str, value: Any) -> Any:

@@ -1,5 +1,6 @@
 """The precision and compilation of a backbone. All that comes after the backbone stays in float32."""
 
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -8,8 +9,15 @@ from typing import Any, Self
 
 import torch
 import torch._dynamo
+import torch._functorch.config
 from torch import Tensor, nn
+from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
 
+from clbench.errors import RunError
+
+MAX_CAUSE_LENGTH = 300
+
+_COMPILING_NEEDS = "Compiling needs a C compiler and Python's headers (Python.h, as in python3-dev)."
 _NAMES = {None: "float32", torch.bfloat16: "bfloat16", torch.float16: "float16"}
 
 
@@ -22,6 +30,9 @@ class Arithmetic:
     compiling: bool = False
     """`fit` sets it for full batches, so that no other shape costs a compilation."""
     has_compiled: bool = False
+    """False again once a step that should have been compiled was not."""
+    must_compile: bool = False
+    _has_dropped_graphs: bool = False
 
     def __deepcopy__(self, _: Any) -> Self:
         """A teacher or a target follows the backbone that it was copied from."""
@@ -49,9 +60,54 @@ class Arithmetic:
     def apply(self, net: nn.Module, images: Tensor) -> Tensor:
         if self.dtype is None and not self.compiling:
             return net(images)
-        self.has_compiled |= self.compiling
         with self.autocast():
-            return (_compiled_call() if self.compiling else _call)(net, images).float()
+            return (self._compiled if self.compiling else _call)(net, images).float()
+
+    def _compiled(self, net: nn.Module, images: Tensor) -> Tensor:
+        try:
+            features = _call_without_fallback(net, images)
+        except FailOnRecompileLimitHit:
+            if self._has_dropped_graphs:
+                return self._give_up(
+                    "the backbone changes too often, past torch's recompile limit", net, images
+                )
+            # Graphs of earlier runs and tasks count towards the limit.
+            torch.compiler.reset()
+            self._has_dropped_graphs = True
+            return self._compiled(net, images)
+        except TorchDynamoException as error:
+            cause = str(error).strip().partition("\n\n")[0].replace("\n", " ")[:MAX_CAUSE_LENGTH]
+            if self.must_compile:
+                raise RunError(
+                    f"Compiling failed: {cause}. {_COMPILING_NEEDS} Or use --compile off."
+                ) from error
+            return self._give_up(f"compiling failed ({cause})", net, images, _COMPILING_NEEDS)
+        self.has_compiled = True
+        return features
+
+    def _give_up(self, reason: str, net: nn.Module, images: Tensor, advice: str = "") -> Tensor:
+        self.may_compile = self.compiling = self.has_compiled = False
+        _warn_once(f"Training goes on without torch.compile, and so more slowly: {reason}. {advice}".strip())
+        return net(images)
+
+
+def image_layout(device_type: str) -> torch.memory_format:
+    """On MPS, BatchNorm's gradients are wrong for channels-last inputs: pytorch/pytorch#175189."""
+    return torch.contiguous_format if device_type == "mps" else torch.channels_last
+
+
+@cache
+def _warn_once(message: str) -> None:
+    logging.getLogger(__name__).warning("%s", message)
+
+
+def _call_without_fallback(net: nn.Module, images: Tensor) -> Tensor:
+    """Left alone, torch would run eagerly without a word, or fail only later, in the backward pass."""
+    with (
+        torch._dynamo.config.patch(fail_on_recompile_limit_hit=True, suppress_errors=False),
+        torch._functorch.config.patch(force_non_lazy_backward_lowering=True),
+    ):
+        return _compiled_call()(net, images)
 
 
 def _call(net: nn.Module, images: Tensor) -> Tensor:

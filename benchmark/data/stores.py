@@ -36,8 +36,9 @@ class DecodedStore:
     pack: Pack
 
     def read(self, rows: Sequence[int]) -> list[Pixels]:
-        heights, widths = self.pack.table["height"], self.pack.table["width"]
-        return [self.pack.content(row).reshape(heights[row], widths[row], 3).copy() for row in rows]
+        """Read-only views of the file, so that a batch is copied only once, to where it is needed."""
+        shapes = self.pack.table[["height", "width"]][list(rows)].tolist()
+        return [self.pack.content(row).reshape(*shape, 3) for row, shape in zip(rows, shapes, strict=True)]
 
 
 @dataclass(frozen=True)

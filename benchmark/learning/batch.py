@@ -8,18 +8,14 @@ import numpy as np
 from torch import Tensor
 from torch.nn import functional as F
 
-from clbench.data.images import Indices, Pixels
+from clbench.data.images import Indices
 from clbench.learning import world
+from clbench.learning.device_images import DeviceImages, Picture
 from clbench.learning.feeding import to_device
 from clbench.learning.lesson import Lesson
 from clbench.learning.randomness import Position, random_at
 from clbench.learning.shares import Share
 from clbench.learning.views import DRAWS_PER_VIEW, View, draw_view
-
-
-class Picture(NamedTuple):
-    pixels: Pixels
-    digest: bytes
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -77,7 +73,7 @@ class Batch(LabelledBatch):
     _lesson: Lesson = field(repr=False)
     _pictures: Sequence[Picture] = field(repr=False)
     _labels: Indices = field(repr=False)
-    _on_device: Tensor | None = field(repr=False)
+    _on_device: DeviceImages | None = field(repr=False)
 
     def view(self, view: View, purpose: str) -> Tensor:
         """The same images under another augmentation. Give independent views different purposes."""
@@ -95,7 +91,6 @@ class Contents(NamedTuple):
     pictures: Sequence[Picture]
     labels: Indices
     digests: list[bytes]
-    on_device: Tensor | None = None
 
 
 def make_batch(
@@ -104,11 +99,12 @@ def make_batch(
     """It touches no shared state, so it can run ahead in another thread."""
     lesson.require_open()
     transform, pixels = lesson.transform, [picture.pixels for picture in contents.pictures]
+    on_device = lesson.resident.place(contents.pictures)
     if augment:
         random = random_at(*position, "augmentation")
-        images = transform.augmented(pixels, random, share.own.start, contents.on_device)
+        images = transform.augmented(pixels, random, share.own.start, on_device)
     else:
-        images = transform.plain(pixels)
+        images = transform.plain(pixels, on_device)
     return Batch(
         images=images,
         labels=to_device(contents.labels.astype(np.int64), transform.device),
@@ -119,5 +115,5 @@ def make_batch(
         _share=share,
         _pictures=contents.pictures,
         _labels=contents.labels,
-        _on_device=contents.on_device,
+        _on_device=on_device,
     )

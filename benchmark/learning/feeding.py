@@ -13,7 +13,6 @@ from torch import Tensor
 from clbench.data.images import ImageSet
 
 BATCHES_AHEAD = 2
-MAX_RESIDENT_BYTES = 2**30
 _BYTES_WORTH_A_STREAM = 2**20
 
 Given = TypeVar("Given")
@@ -66,18 +65,3 @@ def made_ahead(
             yield pending.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
-
-
-def resident(images: ImageSet, device: torch.device) -> Tensor | None:
-    """All the pixels on the device, if the images are of one size and small enough to stay there."""
-    if images.store.is_streamed or not len(images):
-        return None
-    (first,) = images.read([0])
-    if first.nbytes * len(images) > MAX_RESIDENT_BYTES:
-        return None
-    pixels = np.empty((len(images), *first.shape), dtype=np.uint8)
-    for row, image in enumerate(image for batch in images.batches(1024) for image in batch):
-        if image.shape != first.shape:
-            return None
-        pixels[row] = image
-    return torch.from_numpy(pixels).to(device)

@@ -8,6 +8,7 @@ from weakref import WeakSet
 from clbench.data.images import ImageSet, Indices
 from clbench.errors import RunError
 from clbench.learning.checkpoints import Checkpoints
+from clbench.learning.device_images import ResidentImages
 from clbench.learning.frozen import FeatureCache
 from clbench.learning.journal import Journal
 from clbench.learning.meter import Meter
@@ -29,6 +30,8 @@ class Lesson:
     checkpoints: Checkpoints
     feature_cache: FeatureCache
     journal: Journal
+    resident: ResidentImages
+    """The run's training images, where they stay on the device."""
     micro_batch: int | None = None
     offers: dict["Memory", "Offers"] = field(default_factory=dict)
     """What waits to enter each memory until all parts of the batch are done."""

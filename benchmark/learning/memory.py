@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from clbench.errors import RunError
 from clbench.learning import world
-from clbench.learning.batch import Batch, Contents, Picture, make_batch
+from clbench.learning.batch import Batch, Contents, make_batch
+from clbench.learning.device_images import Picture
 from clbench.learning.task import Selection, Task, as_positions
 
 

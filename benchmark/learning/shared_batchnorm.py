@@ -1,6 +1,7 @@
 """BatchNorm over the images of all processes.
 
-torch's SyncBatchNorm runs only on GPUs, and would replace a method's modules. This replaces the call.
+torch's SyncBatchNorm would replace a method's modules, so this replaces the call: on CUDA with the
+function behind that module, and elsewhere, where it has no kernels, with plain operations.
 """
 
 from collections.abc import Callable
@@ -8,7 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch import distributed as dist
 from torch.nn import functional as F
+from torch.nn.modules._functions import SyncBatchNorm
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
@@ -38,6 +41,9 @@ def _batch_norm(
 ) -> Tensor:
     if not training:
         return F.batch_norm(inputs, running_mean, running_var, weight, bias, False, momentum, eps)
+    if inputs.is_cuda:
+        statistics = running_mean, running_var, eps, momentum
+        return SyncBatchNorm.apply(inputs, weight, bias, *statistics, dist.group.WORLD, world.size())
     axes, shape = [0, *range(2, inputs.ndim)], (-1, *[1] * (inputs.ndim - 2))
     own_count = inputs.numel() // inputs.shape[1]
     variance, mean = torch.var_mean(inputs.float(), dim=axes, correction=0)

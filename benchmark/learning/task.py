@@ -1,7 +1,6 @@
 """What a method gets to learn from: training data only, and only while `learn` runs."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cached_property
 from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
@@ -11,8 +10,9 @@ from torch import Tensor
 from clbench.data.images import ImageSet, Indices
 from clbench.errors import RunError
 from clbench.learning import world
-from clbench.learning.batch import Batch, Contents, Picture, make_batch
-from clbench.learning.feeding import overlaps, resident, to_device
+from clbench.learning.batch import Batch, Contents, make_batch
+from clbench.learning.device_images import Picture, pictures_of
+from clbench.learning.feeding import overlaps
 from clbench.learning.frozen import frozen_embed
 from clbench.learning.lesson import Lesson
 from clbench.learning.meter import FlopRate
@@ -127,8 +127,7 @@ class Task:
     def _read(self, positions: Indices) -> list[Picture]:
         self._lesson.require_open()
         count = len(self._images)
-        stored = positions[positions < count]
-        own = map(Picture, self._images.read(stored), map(bytes, self._images.digests[stored]))
+        own = iter(pictures_of(self._images, positions[positions < count]))
         return [next(own) if at < count else self._remembered[at - count] for at in positions.tolist()]
 
     def _batch(
@@ -136,13 +135,7 @@ class Task:
     ) -> Batch:
         share = share or Share.of_all(len(positions))
         own, together = positions[share.rows], positions[share.together.start : share.together.stop]
-        on_device = self._resident if augment else None
-        contents = Contents(
-            self._read(own),
-            self._labels[own],
-            self._digests(together),
-            None if on_device is None else on_device.index_select(0, to_device(own, self.device)),
-        )
+        contents = Contents(self._read(own), self._labels[own], self._digests(together))
         return make_batch(self._lesson, contents, position, share, augment=augment)
 
     def _digests(self, positions: Indices) -> list[bytes]:
@@ -150,10 +143,6 @@ class Task:
         return [
             bytes(own[at]) if at < count else self._remembered[at - count].digest for at in positions.tolist()
         ]
-
-    @cached_property
-    def _resident(self) -> Tensor | None:
-        return None if self.device.type == "cpu" or self._remembered else resident(self._images, self.device)
 
     @property
     def _overlaps(self) -> bool:

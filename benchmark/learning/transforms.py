@@ -6,13 +6,16 @@ then serves images of different sizes and crops.
 
 import math
 from collections.abc import Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from clbench.data.images import Pixels
+from clbench.backbones.arithmetic import image_layout
+from clbench.data.images import Indices, Pixels
+from clbench.learning.device_images import DeviceImages, has_own_memory, uploaded
 from clbench.learning.feeding import to_device
 from clbench.protocol.benchmark import Pipeline
 
@@ -20,6 +23,7 @@ MAX_PADDED_PIXELS = 2**25
 CROP_ATTEMPTS = 10
 ASPECT_RATIOS = (3 / 4, 4 / 3)
 DRAWS_PER_IMAGE = 4 + 2 * CROP_ATTEMPTS
+KERNEL_RADIUS = 2
 
 
 class Span(NamedTuple):
@@ -39,17 +43,17 @@ class Transform:
         self._mean = torch.tensor(pipeline.mean, device=device).view(3, 1, 1) * 255
         self._std = torch.tensor(pipeline.std, device=device).view(3, 1, 1) * 255
 
-    def plain(self, pixels: Sequence[Pixels]) -> Tensor:
+    def plain(self, pixels: Sequence[Pixels], on_device: DeviceImages | None = None) -> Tensor:
         """The test transform: resize the shorter side, then crop the centre."""
         spans = [self._centre_crop(*image.shape[:2]) for image in pixels]
-        return self.normalised(resample(pixels, spans, self.pipeline.size, self.device))
+        return self.normalised(resample(pixels, spans, self.pipeline.size, self.device, on_device))
 
     def augmented(
         self,
         pixels: Sequence[Pixels],
         random: np.random.Generator,
         first: int = 0,
-        on_device: Tensor | None = None,
+        on_device: DeviceImages | None = None,
     ) -> Tensor:
         """The training transform. Image i uses row `first` + i of the draws, whatever the others are."""
         draws = random.random((first + len(pixels), DRAWS_PER_IMAGE))[first:]
@@ -64,7 +68,9 @@ class Transform:
         return self.normalised(images)
 
     def normalised(self, images: Tensor) -> Tensor:
-        return images.sub_(self._mean).div_(self._std).contiguous(memory_format=torch.channels_last)
+        return (
+            images.sub_(self._mean).div_(self._std).contiguous(memory_format=image_layout(self.device.type))
+        )
 
     def _centre_crop(self, height: int, width: int) -> tuple[Span, Span]:
         size = self.pipeline.size
@@ -121,32 +127,57 @@ def resample(
     spans: Sequence[tuple[Span, Span]],
     size: int,
     device: torch.device,
-    on_device: Tensor | None = None,
+    on_device: DeviceImages | None = None,
 ) -> Tensor:
     """Images of batch x 3 x size x size, from 0 to 255. `on_device` can hold `pixels` already."""
     if not pixels:
         return torch.empty(0, 3, size, size, device=device)
-    numbers = np.array(spans, dtype=np.float32)
+    if on_device is None and has_own_memory(device):
+        on_device = uploaded(pixels, device)
+    numbers = np.fromiter(chain.from_iterable(chain.from_iterable(spans)), np.int64).reshape(
+        len(spans), 2, -1
+    )
+    corners, extents = _windows_in_use(numbers, size)
+    height, width = extents.max(axis=0).tolist()
+    if len(pixels) > 1 and len(pixels) * height * width > MAX_PADDED_PIXELS:
+        # One tall and one wide photo pad the whole batch to both their sizes.
+        halves = slice(len(pixels) // 2), slice(len(pixels) // 2, None)
+        return torch.cat(
+            [
+                resample(pixels[half], spans[half], size, device, on_device and on_device.part(half))
+                for half in halves
+            ]
+        )
     if on_device is None:
-        height, width = (max(pair[axis].length for pair in spans) for axis in (0, 1))
-        if len(pixels) > 1 and len(pixels) * height * width > MAX_PADDED_PIXELS:
-            # One tall and one wide photo pad the whole batch to both their sizes.
-            halves = slice(len(pixels) // 2), slice(len(pixels) // 2, None)
-            return torch.cat([resample(pixels[half], spans[half], size, device) for half in halves])
         padded = np.zeros((len(pixels), height, width, 3), dtype=np.uint8)
-        for slot, image, (rows, columns) in zip(padded, pixels, spans, strict=True):
-            cut = image[rows.start : rows.start + rows.length, columns.start : columns.start + columns.length]
-            slot[: rows.length, : columns.length] = cut
-        on_device, numbers[:, :, 0] = to_device(padded, device), 0
+        for slot, image, (top, left), (rows, columns) in zip(
+            padded, pixels, corners.tolist(), extents.tolist(), strict=True
+        ):
+            slot[:rows, :columns] = image[top : top + rows, left : left + columns]
+        windows = to_device(padded, device)
+    else:
+        windows = on_device.windows(np.array([image.shape[:2] for image in pixels]), corners, height, width)
+    numbers[:, :, 0] -= corners
     # Test images of one size all have the same weights.
     alike = (numbers == numbers[0]).all()
-    placed = to_device(numbers[:1] if alike else numbers, device)
+    placed = to_device((numbers[:1] if alike else numbers).astype(np.float32), device)
     vertical, horizontal = (
-        _bicubic_weights(placed[:, axis], size, on_device.shape[axis + 1]) for axis in (0, 1)
+        _bicubic_weights(placed[:, 0], size, height),
+        _bicubic_weights(placed[:, 1], size, width),
     )
-    images = on_device.permute(0, 3, 1, 2).contiguous().float()
+    images = windows.permute(0, 3, 1, 2).contiguous().float()
     images = images.flatten(1, 2) @ horizontal.mT
     return (vertical[:, None] @ images.view(len(pixels), 3, -1, size)).clamp_(0, 255)
+
+
+def _windows_in_use(spans: Indices, size: int) -> tuple[Indices, Indices]:
+    """The first pixel that has any weight, and how many do, along both axes of each image."""
+    start, length, resized, offset, _ = np.moveaxis(spans, 2, 0)
+    scale = length / resized
+    reach = KERNEL_RADIUS * np.maximum(scale, 1) + 1
+    first = np.maximum(offset * scale - reach, 0).astype(np.int64)
+    last = np.minimum(np.ceil((offset + size) * scale + reach), length).astype(np.int64)
+    return start + first, last - first
 
 
 def _bicubic_weights(spans: Tensor, size: int, padded_length: int) -> Tensor:
@@ -159,5 +190,7 @@ def _bicubic_weights(spans: Tensor, size: int, padded_length: int) -> Tensor:
     distance = ((inputs + 0.5 - centres) / scale.clamp(min=1)).abs_()
     near = (1.5 * distance - 2.5) * distance * distance + 1
     far = ((-0.5 * distance + 2.5) * distance - 4) * distance + 2
-    weights = torch.where(distance < 1, near, far) * ((distance < 2) & (inputs >= 0) & (inputs < length))
+    weights = torch.where(distance < 1, near, far) * (
+        (distance < KERNEL_RADIUS) & (inputs >= 0) & (inputs < length)
+    )
     return weights / weights.sum(dim=2, keepdim=True)

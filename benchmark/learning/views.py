@@ -11,6 +11,7 @@ from torch import Tensor
 from clbench.data.images import Pixels
 from clbench.errors import RunError
 from clbench.learning import colour
+from clbench.learning.device_images import DeviceImages
 from clbench.learning.feeding import to_device
 from clbench.learning.transforms import DRAWS_PER_IMAGE, Transform, resample, resized_crop
 
@@ -43,7 +44,7 @@ def draw_view(
     digests: Sequence[bytes],
     draws: np.ndarray,
     transform: Transform,
-    on_device: Tensor | None = None,
+    on_device: DeviceImages | None = None,
 ) -> Tensor:
     """Image i uses row i of `draws`, of DRAWS_PER_VIEW uniform numbers."""
     size, device = max(4, round(view.size * transform.pipeline.size)), transform.device

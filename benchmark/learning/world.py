@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -10,6 +11,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from torch import distributed as dist
+
+from clbench.interrupts import Terminated
+from clbench.learning.watchdog import exit_at_once, failing_together
 
 # The others wait while the first process saves, or waits for a lock.
 TIMEOUT = timedelta(hours=2)
@@ -34,6 +38,8 @@ class _Membership:
     """Only a group that clbench formed counts: a calling program may have one for work of its own."""
 
     size, rank = 1, 0
+    exit_status = 0
+    """Not 0 once this process has left its work with an error, perhaps alone."""
 
 
 def size() -> int:
@@ -59,12 +65,26 @@ def joined(device: torch.device) -> Iterator[None]:
     # It stays for later calls: torchrun's store does not let a group form twice.
     if not dist.is_initialized():
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=TIMEOUT)
-        atexit.register(dist.destroy_process_group)
+        atexit.register(_leave)
     _Membership.size, _Membership.rank = dist.get_world_size(), dist.get_rank()
+    _Membership.exit_status = 0
     try:
-        yield
+        with failing_together():
+            yield
+    except BaseException as error:
+        _Membership.exit_status = 128 + error.number if isinstance(error, Terminated) else 1
+        raise
     finally:
         _Membership.size, _Membership.rank = 1, 0
+
+
+def _leave() -> None:
+    """With NCCL, taking the group down waits for the other processes, which may be waiting for this one."""
+    uncaught = getattr(sys, "last_value", None) is not None
+    if status := _Membership.exit_status or int(uncaught):
+        exit_at_once(status)
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 def barrier() -> None:

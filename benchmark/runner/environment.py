@@ -1,5 +1,6 @@
 """The machine a run is on: its device, its memory, and what a rerun would need to know."""
 
+import logging
 import os
 import platform
 import re
@@ -18,6 +19,9 @@ from clbench.learning import world
 from clbench.results.schema import Environment
 
 _LIBRARIES = ("clbench", "torch", "timm", "numpy", "pillow")
+_GPUS_FROM_SLURM = ("SLURM_JOB_GPUS", "SLURM_STEP_GPUS")
+
+log = logging.getLogger(__name__)
 
 
 def choose_device(name: str | None) -> torch.device:
@@ -36,8 +40,21 @@ def choose_device(name: str | None) -> torch.device:
     wanted = f"cuda:{wanted}" if wanted.isdecimal() else wanted
     wanted = {"auto": present[0], "cuda": "cuda:0", "mps:0": "mps"}.get(wanted, wanted)
     if wanted not in present:
-        raise InputError(f"There is no device {name!r} here. Give --device one of: {', '.join(present)}.")
+        cause = f" {_why_no_cuda()}" if wanted.startswith("cuda") and not gpus else ""
+        raise InputError(
+            f"There is no device {name!r} here.{cause} Give --device one of: {', '.join(present)}."
+        )
+    if wanted == "cpu" and (name or "auto").lower() == "auto" and any(map(os.environ.get, _GPUS_FROM_SLURM)):
+        log.warning("Slurm gave this job a GPU, but the runs go to the CPU. %s", _why_no_cuda())
     return torch.device(wanted)
+
+
+def _why_no_cuda() -> str:
+    if not torch.backends.cuda.is_built():
+        return f"torch {torch.__version__} is built without CUDA: install a build that has it."
+    return (
+        f"torch finds no GPU: check that nvidia-smi shows one, with a driver for CUDA {torch.version.cuda}."
+    )
 
 
 def require_writable(folder: Path, option: str = "--out") -> None:

@@ -9,6 +9,7 @@ from torch import Tensor
 from clbench.data.images import ImageSet, Indices
 from clbench.errors import DivergedError, RunError
 from clbench.learning import world
+from clbench.learning.device_images import ResidentImages, pictures_of
 from clbench.learning.feeding import overlaps
 from clbench.learning.frozen import frozen_embed
 from clbench.learning.lesson import Lesson
@@ -17,22 +18,30 @@ from clbench.learning.network_state import has_hooks
 from clbench.learning.passes import Pass, eval_mode, inference_batch_size
 from clbench.learning.randomness import random_at, seed_globals
 from clbench.protocol.splits import Split
+from clbench.runner.advice import is_out_of_memory
 
 # As a share of the logits' spread. GPUs choose another algorithm for another batch size.
-BATCH_CHECK_TOLERANCE = {"cpu": 1e-3, "cuda": 1e-2, "mps": 1e-2}
+CPU_TOLERANCE, GPU_TOLERANCE = 1e-3, 1e-2
 # Larger ones mask a class, and would make the spread, and so the tolerance, boundless.
 MASKED_LOGIT = 1e3
 FEATURES_PER_BATCH = 1024
 
 
 @torch.no_grad()
-def logits_for(lesson: Lesson, images: ImageSet) -> Tensor:
+def logits_for(lesson: Lesson, images: ImageSet, resident: ResidentImages | None = None) -> Tensor:
     """The logits of the seen classes on the CPU, one row per image, in the order of `images`."""
     method, meter, transform = lesson.method, lesson.meter, lesson.transform
     order = random_at(lesson.seed, lesson.index, "evaluation").permutation(len(images))
     size, frozen = inference_batch_size(transform, lesson.micro_batch), frozen_embed(method)
     seed_globals(lesson.seed, lesson.index, "evaluation")
     one_pass = Pass(method, meter, transform.device, "Evaluating")
+
+    def transformed(positions: Indices) -> Tensor:
+        pictures = pictures_of(images, positions)
+        return transform.plain(
+            [picture.pixels for picture in pictures], resident and resident.place(pictures)
+        )
+
     make: Callable[[Indices], Tensor]
     with meter.evaluating(), meter.phase("evaluation"):
         if frozen and getattr(method.forward, "__func__", None) is Method.forward and not has_hooks(method):
@@ -40,11 +49,7 @@ def logits_for(lesson: Lesson, images: ImageSet) -> Tensor:
             make, use, overlap, size = features.__getitem__, method.head, False, max(size, FEATURES_PER_BATCH)
         else:
             meter.counts.inference_images += len(images)
-            make, use, overlap = (
-                lambda at: transform.plain(images.read(at)),
-                method,
-                overlaps(images, transform.device),
-            )
+            make, use, overlap = (transformed, method, overlaps(images, transform.device))
 
         def checked(inputs: Tensor) -> Tensor:
             return _checked(use(inputs), len(inputs), lesson.classes.stop)
@@ -63,12 +68,14 @@ def is_batch_independent(method: Method, batch: Tensor) -> bool:
         together = method(batch.clone())
         try:
             alone = torch.cat([method(image[None].clone()) for image in batch])
-        except (RuntimeError, ValueError, IndexError):
+        except (RuntimeError, ValueError, IndexError) as error:
+            if is_out_of_memory(error):
+                raise
             # What works on a batch and fails on one image, as batch statistics do, depends on the batch.
             return False
     ordinary = together[together.abs() < MASKED_LOGIT]
     spread = float(ordinary.max() - ordinary.min()) if ordinary.numel() else 0.0
-    tolerance = BATCH_CHECK_TOLERANCE[batch.device.type]
+    tolerance = CPU_TOLERANCE if batch.device.type == "cpu" else GPU_TOLERANCE
     return torch.allclose(together, alone, rtol=tolerance / 10, atol=tolerance * spread)
 
 

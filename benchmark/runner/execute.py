@@ -21,6 +21,7 @@ from clbench.results.board import try_to_lock
 from clbench.results.schema import Checks, Cost, Result, TuningLog
 from clbench.results.store import RESULT_FILE, write_result
 from clbench.results.tuning import TUNING_FOLDER, logs_behind, logs_in
+from clbench.runner.advice import advise_on_memory
 from clbench.runner.environment import describe_environment, now, reset_peak_memory
 from clbench.runner.hardware import tuned_for
 from clbench.runner.incremental import IncrementalRun
@@ -140,11 +141,7 @@ class Executor:
 
     def _record_failure(self, run: IncrementalRun, error: Exception) -> Result:
         job = run.job
-        if isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error):
-            step = job.setup.execution.micro_batch or getattr(job.config, "batch_size", 64)
-            error.add_note(
-                f"Try --micro-batch {max(2, step // 2)}: it works through the same batch in parts."
-            )
+        advise_on_memory(error, job.setup.execution.micro_batch or getattr(job.config, "batch_size", 64))
         result = self._result(run, None, job.method.explain(error))
         if not world.leads():
             return result

@@ -8,11 +8,12 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
+from typing import Any
 
 import torch
 from torch import nn
 
-from clbench.backbones.arithmetic import Arithmetic
+from clbench.backbones.arithmetic import Arithmetic, image_layout
 from clbench.backbones.model import Backbone
 from clbench.backbones.small_maps import speed_up_small_maps
 from clbench.cores import usable_cores
@@ -67,14 +68,14 @@ def choose_arithmetic(
         precision = "bf16" if has_fast_bf16(device) and weights >= MIN_WEIGHTS_FOR_CPU_BF16 else "fp32"
     repays = device.type == "cuda" and train_images >= MIN_IMAGES_TO_COMPILE and not execution.deterministic
     compiles = execution.compile == "on" or (execution.compile == "auto" and repays and can_compile(device))
-    return Arithmetic(device.type, _DTYPES[precision], compiles)
+    return Arithmetic(device.type, _DTYPES[precision], compiles, must_compile=execution.compile == "on")
 
 
 def prepare_network(module: nn.Module, arithmetic: Arithmetic) -> None:
-    """Channels-last, as the transform gives the images, and every backbone within at this precision."""
+    """In the layout in which the transform gives the images, and every backbone within at this precision."""
     for part in module.modules():
         if isinstance(part, nn.Conv2d):
-            part.weight.data = part.weight.data.contiguous(memory_format=torch.channels_last)
+            part.weight.data = part.weight.data.contiguous(memory_format=image_layout(arithmetic.device_type))
         elif isinstance(part, Backbone):
             part.arithmetic = arithmetic
     if arithmetic.device_type == "cpu" and arithmetic.dtype == torch.bfloat16:
@@ -97,10 +98,37 @@ def start_threads() -> None:
 
 
 @contextmanager
+def _full_float32() -> Iterator[None]:
+    """TF32 would round the statistics and solves that follow the backbone.
+
+    torch has older and newer switches for it, and reading an older one raises while the two disagree. So
+    both kinds are set, and only the newer are read.
+    """
+    backends: Any = torch.backends
+    matmul, cudnn, mkldnn = backends.cuda.matmul, backends.cudnn, backends.mkldnn
+    switches = [backends, cudnn, matmul, cudnn.conv, cudnn.rnn, mkldnn.matmul, mkldnn.conv, mkldnn.rnn]
+
+    def set_all(values: list[str]) -> None:
+        wanted = dict(zip(map(id, switches), values, strict=True))
+        reduced = "medium" if wanted[id(mkldnn.matmul)] == "bf16" else "high"
+        torch.set_float32_matmul_precision(reduced if wanted[id(matmul)] == "tf32" else "highest")
+        cudnn.allow_tf32 = wanted[id(cudnn.conv)] == "tf32"
+        for switch, value in zip(switches, values, strict=True):
+            switch.fp32_precision = value
+
+    before = [switch.fp32_precision for switch in switches]
+    set_all(["ieee"] * len(switches))
+    try:
+        yield
+    finally:
+        set_all(before)
+
+
+@contextmanager
 def tuned_for(device: torch.device, execution: Execution) -> Iterator[None]:
     """Set torch's global switches, and leave them as they were."""
-    threads, cudnn, matmul = torch.get_num_threads(), torch.backends.cudnn, torch.backends.cuda.matmul
-    before = cudnn.benchmark, cudnn.allow_tf32, matmul.allow_tf32
+    threads, cudnn = torch.get_num_threads(), torch.backends.cudnn
+    benchmark = cudnn.benchmark
     deterministic = torch.are_deterministic_algorithms_enabled()
     fewer_threads = "OMP_NUM_THREADS" not in os.environ and usable_cores() < threads
     if fewer_threads:
@@ -108,17 +136,17 @@ def tuned_for(device: torch.device, execution: Execution) -> Iterator[None]:
     if execution.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
-    # TF32 would round the statistics and solves that follow the backbone.
-    cudnn.benchmark, cudnn.allow_tf32, matmul.allow_tf32 = not execution.deterministic, False, False
+    cudnn.benchmark = not execution.deterministic
     if device.type == "cpu":
         _keep_freed_memory()
     # Fisher diagonals and momenta decay into denormals, on which a CPU is many times slower.
     torch.set_flush_denormal(device.type == "cpu")
     try:
-        yield
+        with _full_float32():
+            yield
     finally:
         torch.set_flush_denormal(False)
-        cudnn.benchmark, cudnn.allow_tf32, matmul.allow_tf32 = before
+        cudnn.benchmark = benchmark
         if execution.deterministic:
             torch.use_deterministic_algorithms(deterministic)
         if fewer_threads:

@@ -10,8 +10,8 @@ import torch
 from clbench.data.images import ImageSet, Indices
 from clbench.files import fingerprint
 from clbench.learning.checkpoints import Checkpoints
+from clbench.learning.device_images import ResidentImages
 from clbench.learning.frozen import FeatureCache
-from clbench.learning.head import LinearHead
 from clbench.learning.journal import Journal
 from clbench.learning.lesson import Lesson
 from clbench.learning.meter import Meter
@@ -23,6 +23,7 @@ from clbench.learning.transforms import Transform
 from clbench.progress import progress_bar
 from clbench.results.metrics import accuracy_matrix, summarise
 from clbench.results.store import NOT_SEEN, write_predictions
+from clbench.runner.advice import advise_on_head
 from clbench.runner.environment import peak_memory
 from clbench.runner.evaluate import is_batch_independent, logits_for, predict
 from clbench.runner.hardware import choose_arithmetic, prepare_network
@@ -60,6 +61,8 @@ class IncrementalRun:
         self.job, self.device, self.checkpoints = job, device, checkpoints
         self.stream, self.split = job.stream, job.stream.split
         self.transform = Transform(job.setup.pipeline, device)
+        self.resident_train = ResidentImages(self.stream.train, device)
+        self.resident_test = ResidentImages(self.stream.test, device)
         self.stages = self._stages()
         self._start_afresh()
 
@@ -153,6 +156,7 @@ class IncrementalRun:
             checkpoints=self.checkpoints,
             feature_cache=self.features,
             journal=self.journal,
+            resident=self.resident_train,
             micro_batch=self.job.setup.execution.micro_batch,
         )
 
@@ -173,9 +177,7 @@ class IncrementalRun:
             with self.meter.watching(), self.meter.phase("method"):
                 self.method.learn(Task(lesson, *self._training_images(self._visible(lesson))))
         except (IndexError, RuntimeError) as error:
-            head = self.method.head
-            if isinstance(head, LinearHead) and sum(head.task_sizes) == lesson.classes.start:
-                error.add_note("The head has not grown: does learn call self.head.grow(len(task.classes))?")
+            advise_on_head(error, self.method, lesson.classes)
             raise
         finally:
             lesson.closed = True
@@ -193,7 +195,7 @@ class IncrementalRun:
         lesson, test = self.lesson(index), self.stream.test
         arrival = self.split.arrival(test.labels)
         seen = arrival < lesson.classes.stop
-        logits = logits_for(lesson, test.select(seen)).float().numpy()
+        logits = logits_for(lesson, test.select(seen), self.resident_test).float().numpy()
         for classes in self.split.tasks:
             if classes.start in lesson.classes:
                 row, arrived = np.full(len(test), NOT_SEEN), arrival < classes.stop

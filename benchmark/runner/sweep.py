@@ -48,6 +48,7 @@ class TrialRun(IncrementalRun):
         job = replace(parent.job, configuration=parent.job.configuration.at(candidates[0]))
         checkpoints = Checkpoints(folder, replace(parent.checkpoints.policy, keep=True))
         super().__init__(job, parent.device, checkpoints, parent.feature_folder, parent.journal)
+        self.resident_train = parent.resident_train
         assert self.stream.validation is not None
         self.stream = replace(self.stream, test=self.stream.validation)
 

@@ -144,7 +144,7 @@ def test_a_run_leaves_the_callers_generators_alone(lab):
     assert (np.random.get_state()[1] == before[1]).all()
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@pytest.mark.cuda
 @pytest.mark.parametrize(
     "method", [entry["name"] for entry in clbench.list_methods() if entry["origin"] == "built-in"]
 )

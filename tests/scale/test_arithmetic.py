@@ -1,9 +1,8 @@
-"""Precision, compilation, micro-batches, and the path that a GPU takes, as far as a CPU can try them."""
+"""Precision, micro-batches, and the path that a GPU takes, as far as a CPU can try them."""
 
 import copy
 import json
 from dataclasses import replace
-from functools import partial
 from importlib import import_module
 
 import numpy as np
@@ -16,17 +15,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import clbench
-from clbench.backbones import arithmetic
 from clbench.backbones.small_maps import speed_up_small_maps
 from clbench.learning import task as task_module
-from clbench.learning.feeding import resident
+from clbench.learning.device_images import ResidentImages
 from clbench.learning.method import Need
 from clbench.learning.shares import shares_of
 from clbench.learning.stepping import Stepper
 from clbench.protocol.execution import Execution
 from clbench.runner import hardware
 from clbench.runner.method_loader import load_method
-from support.runs import final_state, open_task, weights, write
+from support.runs import final_state, weights
 
 fit_module = import_module("clbench.learning.fit")
 METHODS = [method["name"] for method in clbench.list_methods() if method["origin"] == "built-in"]
@@ -35,7 +33,7 @@ SSL = {"ssl.hidden": 16, "ssl.projection": 8, "ssl.label_fraction": 0.5, "ssl.la
 CASES = [(name, {}) for name in STREAMING] + [
     ("finetune", SSL | {"objective": name}) for name in ("byol", "semppl")
 ]
-cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+cuda = pytest.mark.cuda
 
 
 def backbone_for(method):
@@ -91,29 +89,6 @@ def test_fp16_scales_the_loss_and_saves_the_scale(lab):
     assert stepper.state()["scaler"]["scale"] > 1
 
 
-def test_the_backbone_is_compiled_once_for_all_tasks(lab, monkeypatch):
-    graphs = []
-    compiled = torch.compile(
-        arithmetic._call, dynamic=False, backend=lambda graph, _: graphs.append(graph) or graph.forward
-    )
-    monkeypatch.setattr(arithmetic, "_compiled_call", lambda: compiled)
-    monkeypatch.setattr(hardware, "can_compile", lambda _: True)
-    eager, fast = (
-        lab.run("slca", compile=mode, out=lab.folder / mode, keep_checkpoints=True) for mode in ("off", "on")
-    )
-    assert (len(graphs), fast.results[0].environment.compiled) == (1, True)
-    assert fast.results[0].cost.flops == eager.results[0].cost.flops
-    torch.testing.assert_close(final_state(fast), final_state(eager))
-
-
-def test_a_hook_that_is_added_after_compiling_takes_effect(monkeypatch):
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
-    net, call = nn.Sequential(nn.Linear(2, 2)), arithmetic._compiled_call.__wrapped__()
-    call(net, torch.ones(2))
-    net[0].register_forward_hook(lambda _, __, output: output * 0 + 7)
-    assert call(net, torch.ones(2)).tolist() == [7, 7]
-
-
 @pytest.mark.parametrize(("side", "stride"), [(1, 1), (2, 1), (2, 2), (3, 2), (4, 2), (5, 1)])
 def test_convolutions_on_small_maps_match_torchs(side, stride):
     plain, images = nn.Conv2d(5, 4, 3, stride, 1).double(), torch.randn(3, 5, side, side, dtype=torch.float64)
@@ -147,33 +122,13 @@ def test_micro_batches_give_the_step_of_the_whole_batch(lab, method):
     assert parts.results[0].cost.train_images == whole.results[0].cost.train_images
 
 
-def test_running_out_of_memory_names_the_fix(lab):
-    source = """
-        import torch
-        from clbench.methods.slow_learner import SlowLearner
-
-        class Huge(SlowLearner):
-            def loss(self, batch):
-                raise torch.OutOfMemoryError("CUDA out of memory.")
-    """
-    assert "Try --micro-batch 4" in lab.run(write(lab.folder / "huge.py", source)).failed[0].error
-
-
-def test_resident_pixels_and_a_feeding_thread_change_nothing(lab, monkeypatch):
+def test_a_feeding_thread_changes_nothing(lab, monkeypatch):
     settings = {key.replace(".", "__"): value for key, value in SSL.items()} | {
         "objective": "supervised+byol"
     }
     plain = lab.trained("finetune", **settings)
     monkeypatch.setattr(task_module, "overlaps", lambda *_: True)
     assert weights(lab.trained("finetune", **settings).method) == weights(plain.method)
-    task = open_task(plain, 0)
-    usual = task._batch(np.arange(9), ("test",), augment=True)
-    task._resident = resident(task._images, task.device)
-    there = task._batch(np.arange(9), ("test",), augment=True)
-    torch.testing.assert_close(there.images, usual.images, atol=1e-4, rtol=0)
-    torch.testing.assert_close(
-        *(batch.view(clbench.View(), "a") for batch in (there, usual)), atol=1e-3, rtol=0
-    )
 
 
 class OneDevice(TorchDispatchMode):
@@ -203,6 +158,7 @@ def test_a_training_step_stays_on_the_device_and_reads_nothing_back(lab, monkeyp
     meta, features = torch.device("meta"), run.features
     run.method.to(meta)
     run.transform = type(run.transform)(run.transform.pipeline, meta)
+    run.resident_train = ResidentImages(run.stream.train, meta)
     run.features = replace(features, transform=run.transform, fixed_weights=None)
     monkeypatch.setattr(
         run.features, "uncharged", lambda _, images, __: torch.empty(len(images), 32, device=meta)

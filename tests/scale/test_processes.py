@@ -1,15 +1,19 @@
 """Several real processes: torchrun, --devices and signals."""
 
+import inspect
 import json
 import os
 import signal
 import subprocess
 import sys
+import time
 
 import pytest
 import torch
+from torch.nn.modules._functions import SyncBatchNorm
 
 import clbench
+from clbench.learning.shared_batchnorm import SharedBatchNorm
 from support.runs import Lab, final_state, write
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
@@ -49,9 +53,7 @@ SIGNALLING = """
 """
 
 
-@pytest.fixture(scope="module")
-def shared(tmp_path_factory):
-    lab = Lab(tmp_path_factory.mktemp("torchrun"))
+def torchrun(folder, *arguments):
     command = [
         sys.executable,
         "-m",
@@ -61,12 +63,15 @@ def shared(tmp_path_factory):
         "--rdzv-backend",
         "c10d",
     ]
-    command += ["--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
-    command += [write(lab.folder / "script.py", SCRIPT), json.dumps(SHARED)]
+    command += ["--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1", *arguments]
     environment = os.environ | ({"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {})
-    done = subprocess.run(
-        command, cwd=lab.folder, env=environment, capture_output=True, text=True, timeout=240
-    )
+    return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=240)
+
+
+@pytest.fixture(scope="module")
+def shared(tmp_path_factory):
+    lab = Lab(tmp_path_factory.mktemp("torchrun"))
+    done = torchrun(lab.folder, write(lab.folder / "script.py", SCRIPT), json.dumps(SHARED))
     assert done.returncode == 0, done.stderr
     return lab
 
@@ -83,6 +88,74 @@ def test_two_processes_match_one_within_rounding(shared, name):
         one.cost.inference_images,
     )
     assert two.cost.flops == pytest.approx(one.cost.flops, rel=0.25)
+
+
+def test_a_failure_in_one_process_ends_the_job_in_seconds(lab):
+    """As with NCCL, the other process waits deaf to signals, and taking the group down waits for it."""
+    source = """
+        import os, pathlib, time
+        import torch.distributed
+        from clbench.methods.slow_learner import SlowLearner
+
+        torch.distributed.destroy_process_group = lambda: time.sleep(200)
+
+        class Failing(SlowLearner):
+            data_parallel = True
+
+            def loss(self, batch):
+                if os.environ["RANK"] == "0":
+                    time.sleep(200)
+                pathlib.Path("failed").touch()
+                raise ValueError("only here")
+    """
+    write(lab.folder / "failing.py", source)
+    line = "-m clbench run --method failing.py --benchmark tiny.toml --device cpu --no-reference"
+    done = torchrun(lab.folder, *line.split())
+    # torchrun by itself would kill the waiting process after 30 seconds.
+    assert time.time() - (lab.folder / "failed").stat().st_mtime < 20
+    assert done.returncode == 1
+    assert "ValueError: only here" in done.stderr
+    assert "Process 1 has failed, so this one stops" in done.stderr
+
+
+@pytest.mark.cuda
+def test_batchnorm_over_two_cuda_processes_is_that_of_the_whole_batch(tmp_path):
+    """Through gloo, which lets two processes share one GPU."""
+    script = """
+        import copy, torch
+        from clbench.learning import world
+        from clbench.learning.shared_batchnorm import SharedBatchNorm
+
+        with world.joined(torch.device("cpu")):
+            torch.manual_seed(0)
+            images, targets = torch.randn(2, 7, 4, 3, 3).cuda()
+            whole = torch.nn.Sequential(torch.nn.Conv2d(4, 4, 1), torch.nn.BatchNorm2d(4)).cuda()
+            part, own = copy.deepcopy(whole), slice(0, 3) if world.leads() else slice(3, 7)
+            (whole(images) * targets).sum().backward()
+            with SharedBatchNorm():
+                (part(images[own]) * targets[own]).sum().backward()
+            close = dict(atol=1e-2, rtol=1e-2)
+            torch.testing.assert_close(part.state_dict(), whole.state_dict(), **close)
+            for ours, theirs in zip(part.parameters(), whole.parameters()):
+                torch.testing.assert_close(world.summed(ours.grad), theirs.grad, **close)
+    """
+    done = torchrun(tmp_path, write(tmp_path / "script.py", script))
+    assert done.returncode == 0, done.stderr
+
+
+def test_on_cuda_torchs_own_function_gets_the_arguments_of_batchnorm(monkeypatch):
+    signature, calls = inspect.signature(SyncBatchNorm.forward), []
+    monkeypatch.setattr(
+        SyncBatchNorm, "apply", lambda *given: calls.append(signature.bind(None, *given).arguments)
+    )
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    layer, images = torch.nn.BatchNorm2d(3, eps=0.01, momentum=0.3), torch.zeros(2, 3, 4, 4)
+    with SharedBatchNorm():
+        layer(images)
+    (call,) = calls
+    assert call["input"] is images
+    for name in ("weight", "bias", "running_mean", "running_var", "eps", "momentum"):
+        assert call[name] is getattr(layer, name)
 
 
 def test_a_method_that_cannot_share_a_run_is_refused(lab, monkeypatch):

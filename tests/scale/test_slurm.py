@@ -1,6 +1,8 @@
 """A real one-node Slurm, which .ci/with-slurm starts."""
 
 import os
+import pickle
+import re
 import subprocess
 import time
 
@@ -96,3 +98,50 @@ def test_without_slurm_the_launcher_says_where_to_run(lab, monkeypatch):
 )
 def test_times_reach_submitit_as_minutes(time, minutes):
     assert _typed("time", time) == minutes
+
+
+@pytest.fixture
+def submitted(lab, monkeypatch):
+    """The batch script and the device of a run, on a cluster whose nodes have this much memory."""
+    pytest.importorskip("submitit")
+    monkeypatch.setenv("PATH", f"{lab.folder}{os.pathsep}{os.environ['PATH']}")
+
+    def submitted(options, node_memory="1000 64000", device=None):
+        programs = {"sinfo": f"echo {node_memory}", "sbatch": "echo Submitted batch job 7", "srun": ""}
+        for name, line in programs.items():
+            write(lab.folder / name, f"#!/bin/sh\n{line}\n").chmod(0o755)
+        lab.run("ncm", launcher="slurm", slurm=options, device=device)
+        (script,), (task,) = (list((lab.out / "slurm").glob(f"7_*{end}")) for end in (".sh", ".pkl"))
+        return script.read_text(), pickle.loads(task.read_bytes()).function.order.workplace.device
+
+    return submitted
+
+
+@pytest.mark.parametrize(
+    ("options", "given", "device"),
+    [
+        ({}, None, "cuda"),
+        ({"gres": "gpu:h100:1"}, "auto", "cuda"),
+        ({"gres": "tmp:10G"}, None, "cuda"),
+        ({"gpus_per_node": "0"}, None, None),
+        ({}, "cpu", "cpu"),
+    ],
+)
+def test_a_job_that_asks_for_a_gpu_must_run_on_one(submitted, options, given, device):
+    script, chosen = submitted(options, device=given)
+    assert chosen == device
+    assert bool(re.search(r"--gpus-per-node=1|--gres=gpu", script)) == (device == "cuda")
+
+
+@pytest.mark.parametrize(
+    ("options", "node_memory", "cores", "memory"),
+    [
+        ({}, "1000 64000+", ["8", "8"], ["--mem=32768M"]),
+        ({"cpus_per_task": "3", "mem_per_cpu": "2G"}, "64000", ["3", "3"], ["--mem-per-cpu=2G"]),
+        ({"cpus_per_gpu": "4", "gpus_per_task": "1"}, "1", [], []),
+    ],
+)
+def test_cores_reach_srun_and_memory_is_asked_for(submitted, options, node_memory, cores, memory):
+    script, _ = submitted(options, node_memory)
+    assert re.findall(r"--cpus-per-task=(\d+)", script) == cores
+    assert re.findall(r"--mem\S+", script) == memory

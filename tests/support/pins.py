@@ -11,6 +11,7 @@ import tempfile
 from pathlib import Path
 from unittest.mock import patch
 
+import numpy as np
 import torch
 
 import clbench
@@ -77,28 +78,48 @@ CASES = {
 }
 
 
-def measure(case, lab):
-    """The loss of every step. For each run: its id, its last predictions and the size of its head."""
-    options, losses, step = dict(CASES[case]), [], Stepper.step
+def options_of(case, lab):
+    """Writes the case's benchmark, and gives the arguments of `lab.run`."""
+    options = dict(CASES[case])
     scenario = options.pop("scenario", "class-incremental")
     if scenario == "pretraining":
         lab.for_pretraining()
     else:
         write(lab.benchmark, _BENCHMARKS[scenario])
+    return options
+
+
+def measure(case, lab):
+    """The loss of every step, and each run's id and ending."""
+    losses, step = [], Stepper.step
 
     def recording(*arguments, **keywords):
         losses.append(step(*arguments, **keywords))
         return losses[-1]
 
     with patch.object(Stepper, "step", recording):
-        report = lab.run(**options, keep_checkpoints=True)
+        report = lab.run(**options_of(case, lab), keep_checkpoints=True)
     assert not report.failed, report.failed[0].error
+    ids = [result.id for result in report.results]
+    return {"losses": [round(float(loss), 6) for loss in losses], "ids": ids, **ending(report)}
+
+
+def ending(report):
     return {
-        "losses": [round(float(loss), 6) for loss in losses],
-        "ids": [result.id for result in report.results],
         "predictions": [clbench.read_predictions(folder)[1][-1].tolist() for folder in report.folders],
         "head_norms": [round(_head_norm(folder), 6) for folder in report.folders],
     }
+
+
+def pinned(case):
+    return json.loads(FILE.read_text())[case]
+
+
+def assert_same_ending(found, expected):
+    """Another processor rounds differently, which can also tip an image that lies between two classes."""
+    np.testing.assert_allclose(found["head_norms"], expected["head_norms"], rtol=2e-3)
+    for ours, theirs in zip(found["predictions"], expected["predictions"], strict=True):
+        assert np.not_equal(ours, theirs).sum() <= 1, (ours, theirs)
 
 
 def _head_norm(folder):
