@@ -32,6 +32,14 @@ def figures_of(benchmarks: Iterable[str]) -> list[Figure]:
     return [figure for figure in figures() if figure["benchmark"] in names]
 
 
+def paper_on_other_weights(benchmarks: Iterable[str], backbone: str) -> str | None:
+    """The paper that has figures for these benchmarks, if none of them is on this backbone."""
+    found = figures_of(benchmarks)
+    if not found or any(figure["backbone"] == backbone for figure in found):
+        return None
+    return str(papers()[found[0]["paper"]]["cite"])
+
+
 def citation(found: Sequence[Figure]) -> str:
     cited = (papers()[key] for key in dict.fromkeys(figure["paper"] for figure in found))
     return " ".join(f"From {paper['cite']}, “{paper['title']}”." for paper in cited)

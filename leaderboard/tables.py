@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from clbench.leaderboard import published
 from clbench.leaderboard.table import GAP, Cell, Row, Table, page_of
 from clbench.results.intervals import Interval, interval, paired_difference, verdict
 from clbench.results.ranking import Entry, Ranking, describe_settings
@@ -52,7 +53,7 @@ def ranking_table(ranking: Ranking, name: str = "") -> Table:
 
 def ranking_notes(ranking: Ranking) -> list[str]:
     notes = [
-        reference_note(ranking),
+        reference_note(ranking) if ranking.reference else _by_accuracy_note([ranking]),
         verdict({entry.label: entry.by_seed for entry in ranking.ranked}, "points"),
     ]
     notes += _caveats(ranking.ranked)
@@ -71,6 +72,19 @@ def reference_note(ranking: Ranking) -> str:
     return f"Relative to {ranking.example.architecture} from scratch: {accuracy:.1f}% ({source})."
 
 
+def _by_accuracy_note(rankings: Sequence[Ranking]) -> str:
+    run = rankings[0].example
+    cause = f"no scratch reference of {run.architecture} has been trained"
+    if paper := published.paper_on_other_weights(
+        [found.example.benchmark for found in rankings], run.backbone
+    ):
+        cause = f"these weights are not those of {paper}, and {cause}"
+    return (
+        f"Rows are ranked by accuracy, among runs on this backbone only: {cause}. "
+        "For relative scores, run again without --no-reference."
+    )
+
+
 def standings_table(standings: Standings, name: str) -> Table:
     first, moved = next(iter(standings.ranked), None), standings.places_by_accuracy()
     each = standings.benchmarks if len(standings.benchmarks) > 1 else []
@@ -83,13 +97,15 @@ def standings_table(standings: Standings, name: str) -> Table:
             if first and standing is not first and not aside
             else None
         )
+        spread = "" if margin is None else f" ± {margin:.1f}"
+        of_relative, of_accuracy = ("", spread) if standings.by_accuracy else (spread, "")
         elsewhere = f" ({moved[standing.label]} by accuracy)" if standing.label in moved and not aside else ""
         cells = [
             Cell("" if aside else f"{place}{elsewhere}", place),
             _method(standing.present[0], aside and f"unranked: {aside}"),
-            Cell(as_relative(standing.relative) + ("" if margin is None else f" ± {margin:.1f}")),
-            Cell(GAP if standing.accuracy is None else f"{standing.accuracy:.1f}"),
-            Cell(as_interval(behind, "+", "%")),
+            Cell(as_relative(standing.relative) + of_relative),
+            Cell(GAP if standing.accuracy is None else f"{standing.accuracy:.1f}{of_accuracy}"),
+            Cell(as_interval(behind, "+", "" if standings.by_accuracy else "%")),
             *(Cell(as_both(entry)) for entry in standing.entries if each),
             Cell(str(min(len(entry.seeds) for entry in standing.present))),
             _checked(standing.present),
@@ -116,11 +132,16 @@ def standings_table(standings: Standings, name: str) -> Table:
 
 
 def standings_notes(standings: Standings) -> list[str]:
-    scored = {row.label: row.by_seed for row in standings.ranked if row.relative is not None}
-    notes = [verdict(scored, "points of relative score")]
+    scored = {row.label: row.by_seed for row in standings.ranked if row.by_seed}
+    notes = [verdict(scored, "points" if standings.by_accuracy else "points of relative score")]
     notes += _caveats([entry for row in standings.ranked for entry in row.present])
     if standings.places_by_accuracy():
         notes.append("Mean accuracy would rank the marked rows otherwise: a weak denominator weighs more.")
+    if standings.not_run:
+        covered, lacking = ", ".join(standings.benchmarks), ", ".join(standings.not_run)
+        notes.append(f"This table covers {covered}. Nothing has run on {lacking} with this backbone.")
+    if standings.by_accuracy:
+        return list(filter(None, [_by_accuracy_note(list(standings.rankings.values())), *notes]))
     named = len(standings.benchmarks) > 1
     notes += [f"{name}: " * named + reference_note(ranking) for name, ranking in standings.rankings.items()]
     return list(filter(None, notes))

@@ -15,7 +15,8 @@ class Standing:
     """One method and its settings. With a benchmark or a reference missing, its means are gaps."""
 
     entries: Sequence[Entry | None]
-    """For each benchmark of the suite."""
+    """For each benchmark of the table."""
+    by_accuracy: bool = False
 
     @property
     def present(self) -> list[Entry]:
@@ -28,8 +29,7 @@ class Standing:
     @property
     def unranked_because(self) -> str:
         reasons = [entry.unranked_because for entry in self.present]
-        # On one benchmark, accuracy gives the order that relative scores would.
-        unscored = self.relative is None and len(self.entries) > 1
+        unscored = self.relative is None and len(self.entries) > 1 and not self.by_accuracy
         gap = "lacks a benchmark" if None in self.entries else "lacks a reference" * unscored
         return next(filter(None, [*reasons, gap]), "")
 
@@ -43,14 +43,16 @@ class Standing:
 
     @property
     def by_seed(self) -> dict[int, float]:
-        """The mean relative score in percent, for the seeds that it ran on every benchmark."""
-        if self.relative is None:
+        """The mean score that it is ranked by, in percent, for the seeds that it ran on every benchmark."""
+        if (self.accuracy if self.by_accuracy else self.relative) is None:
             return {}
+
+        def score(entry: Entry, seed: int) -> float:
+            accuracy = entry.by_seed[seed]
+            return accuracy if self.by_accuracy else 100 * (relative_score(accuracy, entry.scratch or 0) or 0)
+
         seeds = set.intersection(*(set(entry.seeds) for entry in self.present))
-        return {
-            seed: 100 * fmean(relative_score(e.by_seed[seed], e.scratch or 0) or 0 for e in self.present)
-            for seed in sorted(seeds)
-        }
+        return {seed: fmean(score(entry, seed) for entry in self.present) for seed in sorted(seeds)}
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,10 @@ class Standings:
     benchmarks: Sequence[str]
     rankings: Mapping[str, Ranking]
     rows: Sequence[Standing]
+    by_accuracy: bool = False
+    """With no scratch reference at all, accuracy ranks the rows, over the benchmarks that have been run."""
+    not_run: Sequence[str] = ()
+    """The suite's benchmarks that are left out for that reason."""
 
     @property
     def example(self) -> Ranking:
@@ -105,11 +111,14 @@ def _standings(benchmarks: Sequence[str], rankings: Mapping[str, Ranking]) -> St
             if not (free := next((line for line in alike if name not in line), None)):
                 alike.append(free := {})
             free[name] = entry
-    rows = [Standing([line.get(name) for name in benchmarks]) for alike in lines.values() for line in alike]
+    by_accuracy = not any(ranking.reference for ranking in rankings.values())
+    not_run = [name for name in benchmarks if by_accuracy and name not in rankings]
+    shown = [name for name in benchmarks if name not in not_run]
+    rows = [Standing(list(map(line.get, shown)), by_accuracy) for alike in lines.values() for line in alike]
     rows.sort(
         key=lambda row: (bool(row.unranked_because), -(row.relative or 0), -(row.accuracy or 0), row.label)
     )
-    return Standings(benchmarks, rankings, rows)
+    return Standings(shown, rankings, rows, by_accuracy, not_run)
 
 
 def _mean(values: Sequence[float | None]) -> float | None:

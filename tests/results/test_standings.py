@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from clbench.leaderboard.tables import reference_note, standings_table
+from clbench.leaderboard.tables import reference_note, standings_notes, standings_table
 from clbench.results import shipped
 from clbench.results.intervals import paired_difference, verdict
 from clbench.results.origin import Origin
@@ -63,6 +63,25 @@ def test_a_suite_ranks_by_relative_score_flags_accuracy_and_shows_gaps(invent):
     ]
     (without,) = standings(["x", "y"], rank(results[1:]))
     assert (without.ranked, without.rows[0].unranked_because) == ([], "lacks a reference")
+
+
+def test_without_any_reference_a_suite_ranks_by_accuracy_and_says_why(invent):
+    results = [
+        invent(name, "cifar100-cil-10", accuracy + seed, seed=seed, backbone="other-weights")
+        for name, accuracy in (("ncm", 60), ("ranpac", 80))
+        for seed in (1, 2, 3)
+    ]
+    (found,) = standings(["cifar100-cil-10", "cub200-cil-10"], rank(results))
+    # Student's t for 2 degrees of freedom is 4.303, and the standard error 1 / sqrt(3).
+    assert [row[:5] for row in standings_table(found, "").texts()] == [
+        ["1", "ranpac", "-", "82.0 ± 2.5", "-"],
+        ["2", "ncm", "-", "62.0 ± 2.5", "-20.0 ± 0.0"],
+    ]
+    notes = standings_notes(found)
+    assert "not those of Zhang et al. (2023), and no scratch reference of tiny-resnet" in notes[0]
+    assert "Nothing has run on cub200-cil-10" in notes[-1]
+    theirs = invent("ncm", "cifar100-cil-10", 80, backbone="vit_base_patch16_224.augreg_in21k")
+    assert "Zhang" not in standings_notes(*standings(["cifar100-cil-10"], rank([theirs])))[0]
 
 
 def test_unlike_runs_never_share_a_suites_table(invent):
