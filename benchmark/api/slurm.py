@@ -140,12 +140,16 @@ def _minutes(time: str) -> int:
 
 
 def _levels(jobs: Sequence[Job]) -> list[list[tuple[str, ...]]]:
-    """The ids for each task of each array. A stage's seeds on one probe are short, and share a task."""
+    """The ids for each task of each array.
+
+    A stage's seeds on one probe are short, and share a task. So do references that share their training.
+    """
     depths: dict[str, int] = {}
     levels: dict[int, dict[object, dict[str, None]]] = defaultdict(lambda: defaultdict(dict))
     for job in jobs:
         depths[job.id] = depths.get(job.requires.id, -1) + 1 if job.requires else 0
-        bundle = (job.identity.probe_of, job.identity.benchmark) if job.identity.probe_of else job.id
+        of_probe = job.identity.probe_of and (job.identity.probe_of, job.identity.benchmark)
+        bundle = of_probe or job.shared_training or job.id
         levels[depths[job.id]][bundle][job.id] = None
     return [list(map(tuple, levels[depth].values())) for depth in sorted(levels)]
 

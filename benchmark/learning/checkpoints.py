@@ -74,7 +74,7 @@ class Checkpoints:
         self._save(self._fit_path(task, call), content)
 
     def load_fit(self, task: int, call: int) -> dict[str, Any] | None:
-        return _load(self._fit_path(task, call))
+        return load_checkpoint(self._fit_path(task, call))
 
     def save_task(self, task: int, content: dict[str, Any]) -> None:
         # No process may still be about to read what goes now.
@@ -89,7 +89,7 @@ class Checkpoints:
             task_checkpoint(self.folder, task - 2).unlink(missing_ok=True)
 
     def load_task(self, task: int) -> dict[str, Any] | None:
-        return _load(task_checkpoint(self.folder, task))
+        return load_checkpoint(task_checkpoint(self.folder, task))
 
     def load_latest_task(self, tasks: int) -> dict[str, Any] | None:
         for task in reversed(range(tasks)):
@@ -127,7 +127,8 @@ def task_checkpoint(folder: Path, task: int) -> Path:
     return folder / f"after-task-{task}.safetensors"
 
 
-def _load(path: Path) -> dict[str, Any] | None:
+def load_checkpoint(path: Path) -> dict[str, Any] | None:
+    """None if it is absent or damaged."""
     if not world.agreed(path.exists()):
         return None
     if not path.exists():

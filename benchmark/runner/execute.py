@@ -80,7 +80,8 @@ class Executor:
     def _attempt(self, job: Job, heading: str) -> Result | None:
         """None if another command holds the job."""
         with ExitStack() as held:
-            if not world.agreed(world.leads() and try_to_lock(job.out, job.id, held)):
+            locks = [job.shared_training.name, job.id] if job.shared_training else [job.id]
+            if not world.agreed(world.leads() and all(try_to_lock(job.out, name, held) for name in locks)):
                 return None
             stored = world.agreed(world.leads() and (self._finished(job) or job.failed_since(self.since)))
             log.info("%s: %s", heading, "failed" if stored and stored.error else _STATES[job.state()])
@@ -111,7 +112,10 @@ class Executor:
             if world.leads() and job.failed_since(""):
                 # If this attempt is interrupted, the old failure must not stand for it.
                 (job.folder / RESULT_FILE).unlink(missing_ok=True)
-            result = self._outcome(start(job, self.device, checkpoints, cache_dir() / "features", journal))
+            run = start(job, self.device, checkpoints, cache_dir() / "features", journal)
+            if job.shared_training:
+                run.share_training(job.shared_training)
+            result = self._outcome(run)
             journal.write(result.status, seconds=result.cost.seconds, error=result.error)
         return world.agreed(result)
 

@@ -9,7 +9,8 @@ import torch
 
 from clbench.data.images import ImageSet, Indices
 from clbench.files import fingerprint
-from clbench.learning.checkpoints import Checkpoints
+from clbench.learning import world
+from clbench.learning.checkpoints import Checkpoints, load_checkpoint
 from clbench.learning.device_images import ResidentImages
 from clbench.learning.frozen import FeatureCache
 from clbench.learning.journal import Journal
@@ -17,7 +18,7 @@ from clbench.learning.lesson import Lesson
 from clbench.learning.meter import Meter
 from clbench.learning.method import Method, Need
 from clbench.learning.randomness import random_at, seed_globals
-from clbench.learning.state import StateError, capture, digest, restore, state_bytes
+from clbench.learning.state import StateError, capture, digest, restore, save_tree, state_bytes
 from clbench.learning.task import Task
 from clbench.learning.transforms import Transform
 from clbench.progress import progress_bar
@@ -63,6 +64,8 @@ class IncrementalRun:
         self.transform = Transform(job.setup.pipeline, device)
         self.resident_train = ResidentImages(self.stream.train, device)
         self.resident_test = ResidentImages(self.stream.test, device)
+        self.shared_network: Path | None = None
+        """A file through which runs that would train alike, and only once, share that training."""
         self.stages = self._stages()
         self._start_afresh()
 
@@ -140,10 +143,26 @@ class IncrementalRun:
     def learn_remaining(self) -> None:
         with progress_bar(self.job.title, len(self.stages), self.stages_done) as advance:
             for index in range(self.stages_done, len(self.stages)):
-                self.learn(index)
+                self._learn_or_reuse(index)
                 self.score(index)
                 self.save(index)
                 advance(1)
+
+    def _learn_or_reuse(self, index: int) -> None:
+        """A reused network is charged as if trained, so a run's cost does not depend on the others."""
+        if self.shared_network and (saved := load_checkpoint(self.shared_network)):
+            log.info("  scoring the network that was trained for %s", saved["trained_for"])
+            restore(self.method, saved["method"], self.device)
+            self.meter.restore(saved["meter"])
+            return
+        self.learn(index)
+        if self.shared_network and world.leads():
+            self._note_peak_memory()
+            content = {"method": capture(self.method), "meter": self.meter.state()}
+            save_tree(self.shared_network, content | {"trained_for": self.job.setup.benchmark.name})
+
+    def share_training(self, folder: Path) -> None:
+        self.shared_network = folder / "network.safetensors"
 
     def lesson(self, index: int) -> Lesson:
         return Lesson(
@@ -213,9 +232,7 @@ class IncrementalRun:
 
     def save(self, index: int) -> None:
         self.stages_done = index + 1
-        self.meter.counts.peak_memory_bytes = max(
-            self.meter.counts.peak_memory_bytes, peak_memory(self.device)
-        )
+        self._note_peak_memory()
         content = {
             "method": capture(self.method),
             "meter": self.meter.state(),
@@ -224,3 +241,7 @@ class IncrementalRun:
         }
         with self.meter.phase("saving"):
             self.checkpoints.save_task(index, content)
+
+    def _note_peak_memory(self) -> None:
+        counts = self.meter.counts
+        counts.peak_memory_bytes = max(counts.peak_memory_bytes, peak_memory(self.device))

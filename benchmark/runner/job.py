@@ -29,6 +29,9 @@ from clbench.runner.setup import Setup, Stream
 ENGINE_VERSION = 1
 """Part of every run's id. Raise it when a change to the harness changes what a run computes."""
 
+REFERENCES_FOLDER = "references"
+_DECIDE_TRAINING = {"engine_version", "architecture", "seed", "config", "execution", "input", "class_order"}
+
 JobState = Literal["done", "to run", "to resume", "to retry"]
 
 
@@ -127,6 +130,15 @@ class Job:
     @cached_property
     def id(self) -> str:
         return fingerprint(self.identity.model_dump(mode="json"))[:16]
+
+    @cached_property
+    def shared_training(self) -> Path | None:
+        """Where a reference keeps its network. It sees all classes at once, so every split can score it."""
+        identity = self.identity
+        if not (self.is_reference and identity.sees == "all" and identity.kind == "incremental"):
+            return None
+        decisive = [identity.model_dump(mode="json", include=_DECIDE_TRAINING), self.method.fingerprint]
+        return self.out / REFERENCES_FOLDER / fingerprint([*decisive, self.stream.train.fingerprint])[:16]
 
     @property
     def home(self) -> Path:

@@ -1,13 +1,15 @@
 """A plan as plain data: what will run, what it costs, and what is missing."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any
 
 from clbench.data.catalog import DATASETS
+from clbench.files import fingerprint
 from clbench.learning.rate_sweep import RateSweep
 from clbench.protocol.splits import split_for
+from clbench.runner.estimate import TimeEstimate, Work, estimate_time
 from clbench.runner.job import Job, JobState
 from clbench.runner.plan import Plan
 from clbench.runner.pretraining_jobs import StageJob
@@ -39,6 +41,8 @@ class Outline:
     runs: list[PlannedRun]
     device: str
     missing: list[str]
+    estimate: TimeEstimate | None = None
+    """Only for long work on this machine, and only once the backbone is there."""
 
     @property
     def summary(self) -> str:
@@ -54,15 +58,49 @@ class Outline:
         if images:
             text += f" About {images:,} training images"
             text += f", {for_references:,} of them for scratch references." if for_references else "."
-        return text
+        return f"{text}\n{self.estimate}" if self.estimate else text
 
 
 def outline(plan: Plan, where: str = "") -> Outline:
-    return Outline(
-        [_planned(job, plan.is_addressable(job)) for job in plan.jobs],
-        where or str(plan.device),
-        plan.missing,
+    runs, work, trained = [], [], set()
+    for job in plan.jobs:
+        addressable = plan.is_addressable(job)
+        run = _planned(job, addressable)
+        if job.is_reference and not run.is_probe and run.state != "done":
+            stored = addressable and job.shared_training and any(job.shared_training.rglob("*.safetensors"))
+            if (stored and run.state == "to run") or _declared_training(job) in trained:
+                run = replace(run, train_images=0)
+            trained.add(_declared_training(job))
+        runs.append(run)
+        if run.state != "done":
+            work.append(_work(job, run, addressable))
+    estimate = None if plan.workplace.remote else estimate_time(work, plan.device)
+    return Outline(runs, where or str(plan.device), plan.missing, estimate)
+
+
+def _declared_training(job: Job) -> str:
+    """Equal for references that share their training, as far as one can tell without reading images."""
+    setup, benchmark = job.setup, job.setup.benchmark
+    data = benchmark.model_dump(mode="json", include={"dataset", "class_order", "validation_share", "input"})
+    return fingerprint(
+        [data, setup.per_class("train"), setup.architecture, job.seed, job.configuration.plain()]
     )
+
+
+def _work(job: Job, run: PlannedRun, addressable: bool) -> Work:
+    if addressable:
+        train, test = len(job.stream.train), len(job.stream.test)
+    else:
+        info, train = DATASETS.get(job.setup.benchmark.dataset), _estimate(job)[1] or 0
+        test = (
+            min(info.test_count, info.classes * (job.setup.per_class("test") or info.test_count))
+            if info
+            else 0
+        )
+    if not job.method.cls.trains_backbone:
+        return Work(job, embedded=train * max(1, run.config.get("views", 1)) + test)
+    tasks = len(run.task_sizes or ()) if job.method.cls.sees != "all" and not isinstance(job, StageJob) else 1
+    return Work(job, trained=run.train_images or 0, evaluated=test * (tasks + 1) // 2)
 
 
 def _planned(job: Job, addressable: bool) -> PlannedRun:

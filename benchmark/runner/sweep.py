@@ -94,6 +94,11 @@ class SweptRun(IncrementalRun):
         together = isinstance(self.method, RateSweep) and not getattr(config, "clip_norm", 0)
         self._groups = [candidates] if together and "beta" not in candidates[0] else [[c] for c in candidates]
         self._outcomes: list[Outcome] = []
+        self._shared_folder: Path | None = None
+
+    def share_training(self, folder: Path) -> None:
+        """Each trial's, because another split may choose another."""
+        self._shared_folder = folder
 
     def learn_all(self) -> None:
         for number, group in enumerate(self._groups):
@@ -152,7 +157,10 @@ class SweptRun(IncrementalRun):
         return self.checkpoints.folder / f"trial-{number}"
 
     def _trial(self, number: int) -> TrialRun:
-        return TrialRun(self, self._groups[number], self._folder(number))
+        trial = TrialRun(self, self._groups[number], self._folder(number))
+        if self._shared_folder:
+            trial.share_training(self._shared_folder / self._folder(number).name)
+        return trial
 
     def _stored_outcome(self, number: int) -> Outcome | None:
         with suppress(OSError, ValueError, TypeError):

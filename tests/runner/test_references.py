@@ -1,0 +1,106 @@
+"""One training of a reference serves every split, and a long plan says what its references cost."""
+
+import pytest
+import torch
+
+import clbench
+from clbench.api.slurm import _levels
+from clbench.learning.stepping import Stepper
+from clbench.runner import estimate, outline
+from clbench.runner.plan import Workplace, add_references, prepare
+from clbench.runner.request import Target
+from support.runs import TINY_TOML, write
+
+OTHER_SPLIT = {"task_sizes": [2, 4]}
+SWEEP = {"validation_share": 0.2, "rates": [0.05, 0.001]}
+
+
+@pytest.fixture
+def steps(monkeypatch):
+    taken, step = [], Stepper.step
+    monkeypatch.setattr(Stepper, "step", lambda *given, **named: taken.append(1) or step(*given, **named))
+    return taken
+
+
+def outcome(report):
+    (result,), (folder,) = report.results, report.folders
+    cost = result.cost.model_dump(include={"steps", "repeated_steps", "train_images", "flops", "eval_flops"})
+    return (
+        result.id,
+        result.accuracy,
+        cost,
+        clbench.read_predictions(folder)[1].tolist(),
+        result.sweep and result.sweep.chosen,
+    )
+
+
+@pytest.mark.parametrize("common", [{}, SWEEP], ids=["fixed rate", "sweep"])
+def test_another_split_and_scenario_score_the_same_training(lab, steps, common):
+    lab.run("scratch", overrides=common)
+    write(lab.benchmark, f'scenario = "task-incremental"\n{TINY_TOML}')
+    steps.clear()
+    reused = lab.run("scratch", overrides=common | OTHER_SPLIT)
+    assert (steps, reused.plan.runs[0].train_images) == ([], 0)
+    assert outcome(reused) == outcome(
+        lab.run("scratch", overrides=common | OTHER_SPLIT, out=lab.folder / "apart")
+    )
+    assert steps
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"seeds": 1996},
+        {"limit": 4},
+        {"backbone": "tiny-vit"},
+        {"overrides": {"scratch_epochs": 3}},
+        {"overrides": {"flip": False}},
+        {"overrides": {"class_order": [0, 4, 7, 1, 3, 6]}},
+        {"micro_batch": 4},
+    ],
+    ids=str,
+)
+def test_whatever_changes_the_training_trains_again(lab, steps, change):
+    lab.run("scratch")
+    steps.clear()
+    (result,) = lab.run("scratch", **change).results
+    assert len(steps) == result.cost.steps > 0
+
+
+def test_a_damaged_network_is_trained_again(lab):
+    expected = outcome(lab.run("scratch", overrides=OTHER_SPLIT, out=lab.folder / "apart"))
+    lab.run("scratch")
+    (path,) = (lab.out / "references").rglob("*.safetensors")
+    path.write_bytes(path.read_bytes()[:-9])
+    assert outcome(lab.run("scratch", overrides=OTHER_SPLIT)) == expected
+
+
+def test_splits_in_one_plan_count_and_submit_their_training_once(lab):
+    plan = prepare("ncm", Target(benchmark=lab.benchmark), Workplace(lab.folder, lab.out, "cpu"))
+    other = Target(benchmark=lab.benchmark, overrides=OTHER_SPLIT)
+    plan.setups += prepare("ncm", other, plan.workplace).setups
+    add_references(plan)
+    assert [run.train_images for run in outline.outline(plan).runs] == [8 * 60, 0]
+    assert _levels(plan.jobs) == [[tuple(job.id for job in plan.jobs)]]
+
+
+def test_a_long_plan_gives_the_time_of_methods_and_references_apart(lab, monkeypatch):
+    assert lab.run("slca", reference=True, dry_run=True).plan.estimate is None
+    monkeypatch.setattr(estimate, "MIN_PIXELS_TO_ESTIMATE", 1)
+    monkeypatch.setattr(estimate, "seconds_per_image", lambda *_: (30, 10))
+    lab.run("ncm", backbone="tiny-vit")
+    plan = lab.run(
+        "slca,ncm,linear", settings={"views": 0}, seeds="1993,1996", reference=True, dry_run=True
+    ).plan
+    # 60 training images for 2 or 8 epochs; 30 test images, of which two thirds on average after 3 tasks.
+    slca, one_frozen_pass = 2 * 60 * 30 + 2 * 30 * 10, 90 * 10
+    assert plan.estimate == estimate.TimeEstimate(2 * slca + one_frozen_pass, 8 * 60 * 30 + 30 * 10)
+    assert "2.6 hours for the methods and 4.1 hours for the scratch references" in plan.summary
+
+
+def test_timing_a_backbone_leaves_the_generators_alone(lab):
+    setup = lab.start("slca").job.setup
+    before = torch.get_rng_state()
+    training, inference = estimate.seconds_per_image(setup, torch.device("cpu"))
+    assert 0 < inference < training < 1
+    assert torch.equal(torch.get_rng_state(), before)
