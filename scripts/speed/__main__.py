@@ -7,12 +7,14 @@ from pathlib import Path
 
 import alignment
 import cached_features
+import host
 import site_building
 import streaming
 import whole_run
 
 MEASURES = {
     "run": whole_run,
+    "host": host,
     "alignment": alignment,
     "cache": cached_features,
     "memory": streaming,
@@ -28,6 +30,12 @@ def main() -> None:
     parser.add_argument("--compile", default="auto", choices=["auto", "on", "off"])
     parser.add_argument("--data-root", type=Path, help="a folder that holds CIFAR-100, to run on `lite`")
     parser.add_argument("--skip-plain", action="store_true", help="leave out the slowest baselines")
+    parser.add_argument(
+        "--repeats", type=int, default=1, help="for run: time it this often, and give the median"
+    )
+    parser.add_argument(
+        "--against", type=Path, help="for host: a folder with another clbench, from pip install --target"
+    )
     generated = parser.add_argument_group(
         "without --data-root: generated JPEGs, and a backbone of your choice"
     )
@@ -39,6 +47,12 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := set(options.measures) - MEASURES.keys():
         parser.error(f"unknown measure {unknown.pop()!r}: choose from {', '.join(MEASURES)}")
+    if options.against and not (options.against / "clbench" / "__init__.py").is_file():
+        parser.error(
+            f"{options.against} holds no clbench. Use: pip install --no-deps --target FOLDER CHECKOUT"
+        )
+    if options.repeats < 1:
+        parser.error("--repeats must be 1 or more")
     for name in options.measures or MEASURES:
         with tempfile.TemporaryDirectory() as folder:
             os.environ["CLBENCH_CACHE"] = str(Path(folder, "cache"))

@@ -5,6 +5,7 @@ import sys
 from argparse import Namespace
 from functools import partial
 from pathlib import Path
+from statistics import median
 
 from floor import measure_floor
 from plain_loop import PlainLoop
@@ -30,6 +31,13 @@ PHASES = {
 
 
 def measure(options: Namespace, folder: Path) -> None:
+    ratios = [_measure_once(options, folder / str(number)) for number in range(options.repeats)]
+    if len(ratios) > 1:
+        each = ", ".join(f"{ratio:.3f}" for ratio in ratios)
+        print(f"Over the floor, the median of {each}: {median(ratios):.3f}")
+
+
+def _measure_once(options: Namespace, folder: Path) -> float:
     benchmark, root = benchmark_for(options, folder), options.data_root or folder
     execution = Execution(precision=options.precision, compile=options.compile)
     plan = prepare("slca", Target(benchmark=benchmark), Workplace(root, folder / "runs", options.device))
@@ -87,3 +95,4 @@ def measure(options: Namespace, folder: Path) -> None:
         ["Training images/s", *(f"{cost.train_images / seconds:.0f}" for seconds in training.values())]
     )
     print_table(["Seconds", *columns], rows, numbers=list(columns))
+    return whole / totals["Floor"]
