@@ -1,6 +1,6 @@
 """Convolutions on maps of a few pixels, as one matrix product.
 
-In bfloat16 on a CPU, torch's own kernel spends most of its time there on rearranging the weights.
+On a CPU, torch's own kernel spends most of its time there on rearranging the weights.
 """
 
 import torch
@@ -14,7 +14,7 @@ class SmallMapConv2d(nn.Conv2d):
     def forward(self, inputs: Tensor) -> Tensor:
         down, across = self.stride
         rows, columns = (inputs.shape[-2] - 1) // down + 1, (inputs.shape[-1] - 1) // across + 1
-        if rows * columns > MAX_OUTPUT_PIXELS or not torch.is_autocast_enabled("cpu"):
+        if rows * columns > MAX_OUTPUT_PIXELS or inputs.ndim != 4:
             return super().forward(inputs)
         padded = F.pad(inputs.permute(0, 2, 3, 1), [0, 0, 1, 1, 1, 1])
         taps = [

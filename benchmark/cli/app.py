@@ -1,6 +1,8 @@
 """The `clbench` command. Each command imports its heavy parts itself, so that --help is instant."""
 
+import atexit
 import errno
+import gc
 import io
 import logging
 import sys
@@ -83,8 +85,16 @@ for _group, _name, _command in _COMMANDS:
 app.add_typer(data_app, name="data")
 
 
+def _collect_garbage_less_often() -> None:
+    """Importing torch makes a million objects that stay. Searching them again and again takes seconds."""
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
+
+
 def main(arguments: list[str] | None = None) -> None:
-    arguments = sys.argv[1:] if arguments is None else arguments
+    if arguments is None:
+        arguments = sys.argv[1:]
+        _collect_garbage_less_often()
     if isinstance(sys.stdout, io.TextIOWrapper):
         # In an ASCII locale, a finished run must not end in an error over a name or a plus-minus sign.
         sys.stdout.reconfigure(errors="replace")

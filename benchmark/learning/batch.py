@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ from torch.nn import functional as F
 
 from clbench.data.images import Indices
 from clbench.learning import world
-from clbench.learning.device_images import DeviceImages, Picture
+from clbench.learning.device_images import DeviceImages, Picture, has_own_memory, uploaded
 from clbench.learning.feeding import to_device
 from clbench.learning.lesson import Lesson
 from clbench.learning.randomness import Position, random_at
@@ -82,7 +83,15 @@ class Batch(LabelledBatch):
         draws = self.random(f"view {purpose}").random((self.whole, DRAWS_PER_VIEW))[self._share.rows]
         pixels, digests = [p.pixels for p in self._pictures], [p.digest for p in self._pictures]
         with lesson.meter.watching(False), lesson.meter.phase("data"):
-            return draw_view(view, pixels, digests, draws, lesson.transform, self._on_device)
+            return draw_view(view, pixels, digests, draws, lesson.transform, self._for_views)
+
+    @cached_property
+    def _for_views(self) -> DeviceImages | None:
+        """Whole images, so that one copy serves all the views."""
+        device = self._lesson.transform.device
+        if self._on_device is None and has_own_memory(device):
+            return uploaded([picture.pixels for picture in self._pictures], device)
+        return self._on_device
 
 
 class Contents(NamedTuple):
@@ -99,7 +108,7 @@ def make_batch(
     """It touches no shared state, so it can run ahead in another thread."""
     lesson.require_open()
     transform, pixels = lesson.transform, [picture.pixels for picture in contents.pictures]
-    on_device = lesson.resident.place(contents.pictures)
+    on_device = lesson.resident.find(contents.pictures)
     if augment:
         random = random_at(*position, "augmentation")
         images = transform.augmented(pixels, random, share.own.start, on_device)

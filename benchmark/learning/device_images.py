@@ -46,8 +46,9 @@ def has_own_memory(device: torch.device) -> bool:
 def uploaded(pixels: Sequence[Pixels], device: torch.device) -> DeviceImages:
     ends = np.cumsum([0, *(image.size for image in pixels)])
     staging = torch.empty(ends[-1] + _spare(pixels), dtype=torch.uint8, pin_memory=device.type == "cuda")
-    if pixels:
-        np.concatenate([image.reshape(-1) for image in pixels], out=staging.numpy()[: ends[-1]])
+    buffer = staging.numpy()
+    for image, start in zip(pixels, ends.tolist(), strict=False):
+        buffer[start : start + image.size].reshape(image.shape)[:] = image
     return DeviceImages(to_device(staging, device), ends[:-1])
 
 
@@ -72,14 +73,14 @@ class ResidentImages:
     def __init__(self, images: ImageSet, device: torch.device) -> None:
         self._images, self._device = images, device
 
-    def place(self, pictures: Sequence[Picture]) -> DeviceImages | None:
-        """Where these pictures lie on the device, after a copy if need be. None on a CPU."""
+    def find(self, pictures: Sequence[Picture]) -> DeviceImages | None:
+        """Where these pictures lie on the device, if all of them do."""
         if not has_own_memory(self._device):
             return None
         content, known = self._kept
         starts = [known.get((digest, pixels.shape)) for pixels, digest in pictures]
         if content is None or None in starts:
-            return uploaded([picture.pixels for picture in pictures], self._device)
+            return None
         return DeviceImages(content, np.array(starts, dtype=np.int64))
 
     @cached_property

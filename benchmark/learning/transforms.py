@@ -132,8 +132,6 @@ def resample(
     """Images of batch x 3 x size x size, from 0 to 255. `on_device` can hold `pixels` already."""
     if not pixels:
         return torch.empty(0, 3, size, size, device=device)
-    if on_device is None and has_own_memory(device):
-        on_device = uploaded(pixels, device)
     numbers = np.fromiter(chain.from_iterable(chain.from_iterable(spans)), np.int64).reshape(
         len(spans), 2, -1
     )
@@ -149,22 +147,16 @@ def resample(
             ]
         )
     if on_device is None:
-        padded = np.zeros((len(pixels), height, width, 3), dtype=np.uint8)
-        for slot, image, (top, left), (rows, columns) in zip(
-            padded, pixels, corners.tolist(), extents.tolist(), strict=True
-        ):
-            slot[:rows, :columns] = image[top : top + rows, left : left + columns]
-        windows = to_device(padded, device)
+        windows = _cut_on_host(pixels, corners, extents, device)
     else:
         windows = on_device.windows(np.array([image.shape[:2] for image in pixels]), corners, height, width)
     numbers[:, :, 0] -= corners
     # Test images of one size all have the same weights.
     alike = (numbers == numbers[0]).all()
     placed = to_device((numbers[:1] if alike else numbers).astype(np.float32), device)
-    vertical, horizontal = (
-        _bicubic_weights(placed[:, 0], size, height),
-        _bicubic_weights(placed[:, 1], size, width),
-    )
+    # Both axes at once, because each operation costs the host a kernel launch.
+    weights = _bicubic_weights(placed.flatten(0, 1), size, max(height, width))
+    vertical, horizontal = weights[0::2, :, :height], weights[1::2, :, :width]
     images = windows.permute(0, 3, 1, 2).contiguous().float()
     images = images.flatten(1, 2) @ horizontal.mT
     return (vertical[:, None] @ images.view(len(pixels), 3, -1, size)).clamp_(0, 255)
@@ -178,6 +170,23 @@ def _windows_in_use(spans: Indices, size: int) -> tuple[Indices, Indices]:
     first = np.maximum(offset * scale - reach, 0).astype(np.int64)
     last = np.minimum(np.ceil((offset + size) * scale + reach), length).astype(np.int64)
     return start + first, last - first
+
+
+def _cut_on_host(
+    pixels: Sequence[Pixels], corners: Indices, extents: Indices, device: torch.device
+) -> Tensor:
+    """The windows on the device, padded to the largest. Only their own pixels cross to a GPU."""
+    height, width = extents.max(axis=0).tolist()
+    boxes = np.hstack([corners, corners + extents]).tolist()
+    cuts = [
+        image[top:bottom, left:right] for image, (top, left, bottom, right) in zip(pixels, boxes, strict=True)
+    ]
+    if has_own_memory(device):
+        return uploaded(cuts, device).windows(extents, np.zeros_like(corners), height, width)
+    padded = np.zeros((len(cuts), height, width, 3), dtype=np.uint8)
+    for slot, cut in zip(padded, cuts, strict=True):
+        slot[: cut.shape[0], : cut.shape[1]] = cut
+    return to_device(padded, device)
 
 
 def _bicubic_weights(spans: Tensor, size: int, padded_length: int) -> Tensor:

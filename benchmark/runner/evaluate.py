@@ -38,9 +38,7 @@ def logits_for(lesson: Lesson, images: ImageSet, resident: ResidentImages | None
 
     def transformed(positions: Indices) -> Tensor:
         pictures = pictures_of(images, positions)
-        return transform.plain(
-            [picture.pixels for picture in pictures], resident and resident.place(pictures)
-        )
+        return transform.plain([picture.pixels for picture in pictures], resident and resident.find(pictures))
 
     make: Callable[[Indices], Tensor]
     with meter.evaluating(), meter.phase("evaluation"):

@@ -78,7 +78,7 @@ def prepare_network(module: nn.Module, arithmetic: Arithmetic) -> None:
             part.weight.data = part.weight.data.contiguous(memory_format=image_layout(arithmetic.device_type))
         elif isinstance(part, Backbone):
             part.arithmetic = arithmetic
-    if arithmetic.device_type == "cpu" and arithmetic.dtype == torch.bfloat16:
+    if arithmetic.device_type == "cpu":
         speed_up_small_maps(module)
 
 

@@ -16,6 +16,7 @@ from clbench.learning.device_images import ResidentImages, pictures_of, room_for
 from clbench.learning.transforms import Transform
 from clbench.learning.views import DRAWS_PER_VIEW, View, draw_view
 from clbench.protocol.benchmark import Pipeline
+from support.runs import batch_of, open_task
 from support.stand_in_device import DEVICE, StandInDevice
 
 GIB = 2**30
@@ -33,7 +34,7 @@ def photos(shapes):
 def all_transforms(images, device, augmentation):
     pipeline = Pipeline(image_size=14, mean=(0, 0, 0), std=(1, 1, 1), augmentation=augmentation)
     pictures = pictures_of(images, np.arange(len(images))[::-1])
-    transform, there = Transform(pipeline, device), ResidentImages(images, device).place(pictures)
+    transform, there = Transform(pipeline, device), ResidentImages(images, device).find(pictures)
     pixels, digests = zip(*pictures, strict=True)
     draws = np.random.default_rng(2).random((len(pixels), DRAWS_PER_VIEW))
     outputs = (
@@ -76,12 +77,25 @@ def test_a_set_that_fits_is_copied_once_for_training_replay_and_evaluation(lab, 
     assert copied == [60, 30, 16]
 
 
-def test_pictures_that_are_not_in_the_set_are_copied():
+def test_the_views_of_a_set_that_does_not_fit_share_one_copy(lab, monkeypatch):
+    monkeypatch.setattr(device_images, "room_for_images", lambda _: 0)
+    expected = batch_of(open_task(lab.start("finetune"), 0)).view(View(), "a")
+    monkeypatch.setattr("clbench.runner.plan.choose_device", lambda _: DEVICE)
+    with StandInDevice():
+        batch = batch_of(open_task(lab.start("finetune"), 0))
+        batch.view(View(), "b")
+        for module in ("batch", "transforms"):
+            monkeypatch.delattr(f"clbench.learning.{module}.uploaded")
+        found = batch.view(View(), "a").cpu()
+    torch.testing.assert_close(found, expected)
+
+
+def test_pictures_that_are_not_in_the_set_are_not_found():
     images = photos([(6, 9), (9, 6), (7, 7)])
     with StandInDevice():
         resident = ResidentImages(images.select(np.arange(2)), DEVICE)
-        known, other = (resident.place(pictures_of(images, np.array(at))) for at in ([1, 0], [2, 0]))
-    assert (known.starts.tolist(), other.starts.tolist()) == ([162, 0], [0, 147])
+        known, other = (resident.find(pictures_of(images, np.array(at))) for at in ([1, 0], [2, 0]))
+    assert (known.starts.tolist(), other) == ([162, 0], None)
 
 
 @pytest.mark.parametrize(("total", "free", "room"), [(80, 79, 20), (24, 23, 6), (24, 19, 3), (16, 15, 0.25)])

@@ -94,8 +94,11 @@ def test_convolutions_on_small_maps_match_torchs(side, stride):
     plain, images = nn.Conv2d(5, 4, 3, stride, 1).double(), torch.randn(3, 5, side, side, dtype=torch.float64)
     fast = copy.deepcopy(plain)
     speed_up_small_maps(fast)
-    with torch.autocast("cpu"):
-        torch.testing.assert_close(fast(images), plain(images))
+    outputs = [net(images) for net in (fast, plain)]
+    for output in outputs:
+        output.square().sum().backward()
+    torch.testing.assert_close(*outputs)
+    torch.testing.assert_close(fast.weight.grad, plain.weight.grad)
     assert type(fast) is not nn.Conv2d
 
 
