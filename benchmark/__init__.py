@@ -31,10 +31,11 @@ if TYPE_CHECKING:
     from clbench.learning.rate_sweep import RateSweep
     from clbench.learning.task import Task
     from clbench.learning.views import View
+    from clbench.protocol.access import Sees, StartsFrom
     from clbench.protocol.benchmark import Benchmark
     from clbench.protocol.settings import Recipe, ScratchRecipe, Settings, Training, from_recipe
-    from clbench.results.board import Cell
     from clbench.results.schema import Result
+    from clbench.results.status import Cell, RunStatus
     from clbench.results.store import read_predictions, read_result
 
 _MODULES = {
@@ -62,9 +63,10 @@ _MODULES = {
     "learning.rate_sweep": ["RateSweep"],
     "learning.task": ["Task"],
     "learning.views": ["View"],
+    "protocol.access": ["Sees", "StartsFrom"],
     "protocol.benchmark": ["Benchmark"],
     "protocol.settings": ["Recipe", "ScratchRecipe", "Settings", "Training", "from_recipe"],
-    "results.board": ["Cell"],
+    "results.status": ["Cell", "RunStatus"],
     "results.schema": ["Result"],
     "results.store": ["read_predictions", "read_result"],
 }

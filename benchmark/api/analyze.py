@@ -12,14 +12,14 @@ from clbench.inspection.study import has_every_checkpoint, study
 from clbench.leaderboard.analysis_page import write_analysis
 from clbench.learning.checkpoints import SnapshotPolicy, task_checkpoint
 from clbench.learning.randomness import globals_restored
+from clbench.plugins.loader import MethodName, load_method
 from clbench.progress import show_messages
 from clbench.protocol.benchmark import Benchmark
 from clbench.results.analysis import Studies, Study
 from clbench.runner.execute import Executor, known_tuning_logs
-from clbench.runner.job import Job
-from clbench.runner.method_loader import MethodName, load_method
 from clbench.runner.plan import Workplace, prepare
 from clbench.runner.request import Target
+from clbench.runner.spec import RunSpec
 
 ANALYSIS_FOLDER = "analysis"
 
@@ -75,11 +75,11 @@ def analyze(
         for loaded in [comparison, *plan.methods]:
             plan.add(setup, loaded, given, plan.seeds_of(setup)[0])
     plan.check()
-    jobs = [_with_checkpoints(job) for job in plan.jobs]
-    results = Executor(plan.device, typed, SnapshotPolicy(keep=True), known_tuning_logs(out)).run_all(jobs)
+    specs = [_with_checkpoints(spec) for spec in plan.specs]
+    results = Executor(plan.device, typed, SnapshotPolicy(keep=True), known_tuning_logs(out)).run_all(specs)
     if failed := [result.method for result in results if result.status == "failed"]:
         raise RunError(f"Nothing was analysed, because these runs failed: {', '.join(failed)}.")
-    if incomplete := [str(job.folder) for job in jobs if not has_every_checkpoint(job)]:
+    if incomplete := [str(spec.folder) for spec in specs if not has_every_checkpoint(spec)]:
         raise RunError(
             f"Checkpoints were removed from {', '.join(incomplete)}. Delete that, and run this again."
         )
@@ -87,14 +87,14 @@ def analyze(
     studies = []
     with globals_restored():
         for setup in plan.setups:
-            joint_job, *others = (job for job in jobs if job.setup is setup)
-            studies.append(study(joint_job, others, plan.device))
-    page = out / ANALYSIS_FOLDER / f"analysis-{files.fingerprint([job.id for job in jobs])[:8]}.html"
+            joint_spec, *others = (spec for spec in specs if spec.setup is setup)
+            studies.append(study(joint_spec, others, plan.device))
+    page = out / ANALYSIS_FOLDER / f"analysis-{files.fingerprint([spec.id for spec in specs])[:8]}.html"
     files.write_text(page.with_suffix(".json"), Studies(studies=studies).model_dump_json(indent=1) + "\n")
     return Analysis(studies, write_analysis(studies, page))
 
 
-def _with_checkpoints(job: Job) -> Job:
+def _with_checkpoints(spec: RunSpec) -> RunSpec:
     """A run that has already dropped checkpoints is repeated aside, so that its result stays as it is."""
-    usable = job.state() == "to run" or task_checkpoint(job.checkpoint_folder, 0).exists()
-    return job if usable else replace(job, out=job.out / ANALYSIS_FOLDER / "runs")
+    usable = spec.state() == "to run" or task_checkpoint(spec.checkpoint_folder, 0).exists()
+    return spec if usable else replace(spec, out=spec.out / ANALYSIS_FOLDER / "runs")

@@ -10,10 +10,10 @@ from clbench.inspection.conformance import BENCHMARK, PRETRAINING, SMALL_SETTING
 from clbench.learning.checkpoints import SnapshotPolicy
 from clbench.learning.method import Need
 from clbench.learning.randomness import globals_restored
+from clbench.plugins.loader import LoadedMethod, MethodName
 from clbench.progress import quiet
 from clbench.protocol.settings import setting_fields
 from clbench.runner.execute import Executor
-from clbench.runner.method_loader import LoadedMethod, MethodName
 from clbench.runner.plan import Workplace, prepare
 from clbench.runner.request import Problems, Target, load_methods
 
@@ -35,9 +35,9 @@ def check(
         plan = prepare(method, Target(benchmark=benchmark, backbone=backbone), workplace, [given])
         plan.add_all(plan.setups[0], [(plan.methods[0], given)], benchmark.seeds[0])
         plan.check()
-        *stage_a, job = plan.jobs
+        *stage_a, spec = plan.specs
         Executor(plan.device, "", SnapshotPolicy()).run_all(stage_a)
-        return Inspection(job).findings()
+        return Inspection(spec).findings()
 
 
 def _small_settings(method: LoadedMethod) -> dict[str, Any]:

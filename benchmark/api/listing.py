@@ -3,8 +3,8 @@
 from typing import Any
 
 from clbench.backbones.catalog import BACKBONES
+from clbench.plugins import registry as method_registry
 from clbench.protocol import registry
-from clbench.runner import method_registry
 
 Listing = list[dict[str, Any]]
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from string import Template
 
 from clbench.errors import InputError
-from clbench.runner.method_registry import add_ons, methods
+from clbench.plugins.registry import add_ons, methods
 
 _TEMPLATE = Path(__file__).parent / "templates" / "method.py.txt"
 

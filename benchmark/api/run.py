@@ -9,26 +9,26 @@ from typing import Any
 
 from clbench import files
 from clbench.api.command import command
-from clbench.api.local_workers import parse_devices, run_on_devices
-from clbench.api.order import Order
-from clbench.api.publishing import publish
-from clbench.api.slurm import require_slurm, submit
 from clbench.errors import InputError, unknown_name
-from clbench.learning import world
+from clbench.launch.local import parse_devices, run_on_devices
+from clbench.launch.publishing import publish
+from clbench.launch.slurm import require_slurm, submit
+from clbench.learning import distributed
 from clbench.learning.checkpoints import SnapshotPolicy
 from clbench.learning.journal import require_tensorboard
+from clbench.plugins.loader import MethodName
 from clbench.progress import quiet, show_messages
 from clbench.protocol.benchmark import Benchmark
 from clbench.protocol.execution import Execution
 from clbench.protocol.settings import validated
-from clbench.results.board import record_plan
 from clbench.results.pretraining import Comparison, compare_strategies
 from clbench.results.probes import SuiteSummary, summarise_probe_suites
 from clbench.results.ranking import Ranking, rank
 from clbench.results.schema import Result
+from clbench.results.status import record_plan
 from clbench.results.tuning import read_tuning_log
-from clbench.runner.method_loader import MethodName
-from clbench.runner.outline import Outline, outline
+from clbench.runner.order import Order
+from clbench.runner.overview import PlanOverview, overview
 from clbench.runner.plan import Plan, Workplace
 from clbench.runner.pretraining_setup import ProbeSetup
 from clbench.runner.request import Target
@@ -40,7 +40,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Report:
-    plan: Outline
+    plan: PlanOverview
     results: list[Result] = field(default_factory=list)
     """One for each run of the plan, whether it ran now or before. None in a dry run, and none for
     a run that needed another that failed."""
@@ -135,27 +135,27 @@ def run(
         order.require_portable("--devices" if workers else "--launcher")
     if launcher == "slurm" and not dry_run:
         require_slurm(slurm or {})
-    with quiet() if world.follows_under_torchrun() else nullcontext():
+    with quiet() if distributed.follows_under_torchrun() else nullcontext():
         plan = order.plan()
         plan.check()
-        planned = outline(plan, "Slurm" if launcher == "slurm" else ", ".join(workers))
+        planned = overview(plan, "Slurm" if launcher == "slurm" else ", ".join(workers))
         if dry_run:
             return Report(planned)
         log.info("%s", planned.summary)
-        record_plan(out, [job.cell for job in plan.jobs])
+        record_plan(out, [spec.status for spec in plan.specs])
         if launcher == "slurm":
-            if submitted := submit(order, plan.jobs, slurm or {}):
+            if submitted := submit(order, plan.specs, slurm or {}):
                 return Report(planned, submitted=submitted)
         elif workers:
             run_on_devices(order, workers)
         # After other processes, this only gathers their results, and finishes what a dead one left.
         with (
             quiet()
-            if workers and all(job.state() in ("done", "to retry") for job in plan.jobs)
+            if workers and all(spec.state() in ("done", "to retry") for spec in plan.specs)
             else nullcontext()
         ):
-            results = order.carry_out(plan, plan.jobs)
-    if world.follows_under_torchrun():
+            results = order.carry_out(plan, plan.specs)
+    if distributed.follows_under_torchrun():
         return Report(planned, results)
     return _report(plan, planned, results)
 
@@ -167,15 +167,15 @@ def _check_placement(device: str | None, devices: object, launcher: str, slurm: 
         raise InputError("--slurm goes with --launcher slurm.")
     if devices is not None and device is not None:
         raise InputError("Give --device or --devices, not both.")
-    if (devices is not None) + (launcher == "slurm") + world.under_torchrun() > 1:
+    if (devices is not None) + (launcher == "slurm") + distributed.under_torchrun() > 1:
         raise InputError("--devices, --launcher slurm and torchrun each spread the work. Use one of them.")
 
 
-def _report(plan: Plan, planned: Outline, results: list[Result]) -> Report:
+def _report(plan: Plan, planned: PlanOverview, results: list[Result]) -> Report:
     stored, page = publish(plan.workplace.out)
-    of_probes = {job.id for job in plan.jobs if isinstance(job.setup, ProbeSetup)}
+    of_probes = {spec.id for spec in plan.specs if isinstance(spec.setup, ProbeSetup)}
     ranked = [result for result in results if result.id not in of_probes]
-    folders = {job.id: job.folder for job in plan.jobs}
+    folders = {spec.id: spec.folder for spec in plan.specs}
     return Report(
         planned,
         results,

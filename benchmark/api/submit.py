@@ -12,6 +12,8 @@ from clbench.entries.layout import Conformance, Manifest, Metadata
 from clbench.entries.pack import pack_plugin, pack_results
 from clbench.entries.verify import entries_in, verify_entry
 from clbench.errors import InputError, RunError, raise_together, unknown_name
+from clbench.plugins.loader import LoadedMethod, load_method
+from clbench.plugins.registry import built_in_methods, methods
 from clbench.progress import show_messages
 from clbench.protocol.settings import validated
 from clbench.results.ranking import reference_key
@@ -19,8 +21,6 @@ from clbench.results.schema import Result
 from clbench.results.shipped import shipped_references
 from clbench.results.store import read_results, result_files
 from clbench.runner.environment import require_writable
-from clbench.runner.method_loader import LoadedMethod, load_method
-from clbench.runner.method_registry import built_in_methods, methods
 
 log = logging.getLogger(__name__)
 

@@ -9,6 +9,7 @@ from typing import Any
 from clbench import files
 from clbench.api.command import command
 from clbench.learning.checkpoints import SnapshotPolicy
+from clbench.plugins.loader import MethodName
 from clbench.progress import show_messages
 from clbench.protocol.benchmark import Benchmark
 from clbench.protocol.search import Choices, Strategy, trial_settings
@@ -16,11 +17,10 @@ from clbench.protocol.settings import setting_fields
 from clbench.results.schema import Result, Trial, TuningLog
 from clbench.results.tuning import TUNING_FOLDER
 from clbench.runner.execute import Executor
-from clbench.runner.job import folder_name
-from clbench.runner.method_loader import MethodName
 from clbench.runner.plan import Workplace, prepare
 from clbench.runner.request import Problems, Target, load_methods
 from clbench.runner.setup import VALIDATION_SHARE
+from clbench.runner.spec import folder_name
 
 DEFAULT_TRIALS = 8
 
@@ -88,7 +88,7 @@ def tune(
     for candidate in candidates:
         plan.add(setup, plan.methods[0], candidate, seed)
     plan.check()
-    results = Executor(plan.device, typed, SnapshotPolicy()).run_all(plan.jobs)
+    results = Executor(plan.device, typed, SnapshotPolicy()).run_all(plan.specs)
 
     tuning = _log_of(results, list(search), list(fixed), strategy, trials)
     name = f"{folder_name(tuning.method)}-{files.fingerprint([result.id for result in results])[:8]}.json"

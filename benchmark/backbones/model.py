@@ -7,7 +7,7 @@ from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from clbench.backbones.arithmetic import Arithmetic
+from clbench.backbones.compute_mode import ComputeMode
 
 
 def is_class_token_vit(net: nn.Module) -> bool:
@@ -22,18 +22,23 @@ class Backbone(nn.Module):
         self.net = net
         self.num_features = num_features
         self.batchnorm_statistics_frozen = False
-        self.arithmetic = Arithmetic()
+        self.compute_mode = ComputeMode()
+
+    @property
+    def arithmetic(self) -> ComputeMode:
+        """The released name of `compute_mode`."""
+        return self.compute_mode
 
     @property
     def is_vit(self) -> bool:
         return is_class_token_vit(self.net)
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.arithmetic.apply(self.net, images)
+        return self.compute_mode.apply(self.net, images)
 
     def autocast(self) -> AbstractContextManager[Any]:
         """The run's precision, for a method that calls the parts of `net` itself."""
-        return self.arithmetic.autocast()
+        return self.compute_mode.autocast()
 
     def reset_final_norm(self) -> bool:
         """Make the final LayerNorm a new one, as SLCA's code does. False if there is none."""

@@ -10,7 +10,7 @@ from clbench.leaderboard import probe_tables
 from clbench.leaderboard.tables import ranking_notes, ranking_table
 from clbench.results.pretraining import Comparison
 from clbench.results.ranking import describe_settings, settings_in_use
-from clbench.runner.outline import Outline, PlannedRun
+from clbench.runner.overview import PlannedRun, PlanOverview
 
 # A terminal has no room for more probes side by side; the page shows them all.
 MAX_PROBE_COLUMNS = 4
@@ -51,7 +51,7 @@ def _custom(overrides: str) -> str:
     return f" (custom: {overrides})" if overrides else ""
 
 
-def print_plan(plan: Outline) -> None:
+def print_plan(plan: PlanOverview) -> None:
     for name in dict.fromkeys(run.benchmark for run in plan.runs if not run.is_probe):
         runs = [run for run in plan.runs if run.benchmark == name]
         first = runs[0]

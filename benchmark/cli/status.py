@@ -16,25 +16,23 @@ def status(
     as_json: Annotated[bool, typer.Option("--json", help="An array of objects, one for each run.")] = False,
 ) -> None:
     """Show each planned run as done, running, interrupted, failed or waiting."""
-    cells = clbench.status(folder)
+    runs = clbench.status(folder)
     if as_json:
-        print(json.dumps([cell.model_dump() for cell in cells], indent=1))
+        print(json.dumps([run.model_dump() for run in runs], indent=1))
         return
     rows = (
         [
-            cell.benchmark,
-            cell.backbone,
-            cell.method,
-            str(cell.seed),
-            cell.state,
-            "" if cell.score is None else f"{cell.score:.1f}",
+            run.benchmark,
+            run.backbone,
+            run.method,
+            str(run.seed),
+            run.state,
+            "" if run.score is None else f"{run.score:.1f}",
         ]
-        for cell in cells
+        for run in runs
     )
     print_table(["Benchmark", "Backbone", "Method", "Seed", "State", "Accuracy"], rows, numbers=["Accuracy"])
-    for cell in cells:
-        if cell.error:
-            print(f"Failed: {cell.method} on {cell.benchmark}, seed {cell.seed}. {cell.error}")
-    print(
-        ", ".join(f"{count} {state}" for state, count in Counter(cell.state for cell in cells).items()) + "."
-    )
+    for run in runs:
+        if run.error:
+            print(f"Failed: {run.method} on {run.benchmark}, seed {run.seed}. {run.error}")
+    print(", ".join(f"{count} {state}" for state, count in Counter(run.state for run in runs).items()) + ".")

@@ -9,12 +9,12 @@ from clbench.entries import layout
 from clbench.entries.layout import Plugin
 from clbench.entries.rescore import run_digest
 from clbench.errors import InputError
+from clbench.plugins.loader import LoadedMethod
+from clbench.plugins.registry import built_in_folder, find_method
+from clbench.plugins.source import source_digest
 from clbench.results.schema import Result
 from clbench.results.store import PREDICTIONS_FILE
-from clbench.runner.job import folder_name
-from clbench.runner.method_loader import LoadedMethod
-from clbench.runner.method_registry import built_in_folder, find_method
-from clbench.runner.method_source import source_digest
+from clbench.runner.spec import folder_name
 
 
 def pack_results(results: Mapping[Path, Result], source: Path, packed: Path) -> dict[str, str]:

@@ -11,14 +11,14 @@ from clbench.entries.layout import Manifest, Metadata, Plugin
 from clbench.entries.rescore import faults_of, is_pinned, run_digest
 from clbench.errors import InputError
 from clbench.files import fingerprint
+from clbench.plugins.registry import BUILT_IN_PACKAGE, add_ons, built_in_folder, built_in_methods
+from clbench.plugins.source import source_digest, source_files, source_fingerprint
 from clbench.protocol.benchmark import Benchmark
 from clbench.protocol.registry import benchmarks
 from clbench.results.origin import Origin
 from clbench.results.ranking import label_of, reference_key, row_key
 from clbench.results.schema import Result
 from clbench.results.store import RESULT_FILE, read_results, without_duplicates
-from clbench.runner.method_registry import BUILT_IN_PACKAGE, add_ons, built_in_folder, built_in_methods
-from clbench.runner.method_source import source_digest, source_files, source_fingerprint
 
 MAX_ENTRY_BYTES = 200_000_000
 

@@ -18,8 +18,8 @@ from clbench.protocol.benchmark import Benchmark, Pipeline
 from clbench.protocol.stages import Stages
 from clbench.runner.evaluate import is_batch_independent, logits_for
 from clbench.runner.execute import start
-from clbench.runner.incremental import IncrementalRun
-from clbench.runner.job import Job
+from clbench.runner.loop import Run
+from clbench.runner.spec import RunSpec
 
 BENCHMARK = Benchmark(
     name="conformance",
@@ -93,10 +93,10 @@ class _RecordingTransform(Transform):
 
 
 class Inspection:
-    def __init__(self, job: Job) -> None:
-        self.job = job
+    def __init__(self, spec: RunSpec) -> None:
+        self.spec = spec
         self._failures: dict[str, str] = {}
-        self._folders = (job.out / str(number) for number in itertools.count())
+        self._folders = (spec.out / str(number) for number in itertools.count())
 
     def findings(self) -> list[Finding]:
         tried: tuple[str, ...] = ()
@@ -112,8 +112,8 @@ class Inspection:
                 self._check_rebuilt(watched)
                 tried = RULES
         except Exception as error:
-            self._failures[MEMORY if isinstance(error, MemoryLimitError) else rule] = self.job.method.explain(
-                error
+            self._failures[MEMORY if isinstance(error, MemoryLimitError) else rule] = (
+                self.spec.method.explain(error)
             )
         return [
             Finding(rule, "failed", self._failures[rule])
@@ -122,11 +122,11 @@ class Inspection:
             for rule in RULES
         ]
 
-    def _new_run(self, checkpoints: Checkpoints | None = None) -> IncrementalRun:
+    def _new_run(self, checkpoints: Checkpoints | None = None) -> Run:
         checkpoints = checkpoints or Checkpoints(next(self._folders), SnapshotPolicy())
-        return start(self.job, torch.device("cpu"), checkpoints, next(self._folders))
+        return start(self.spec, torch.device("cpu"), checkpoints, next(self._folders))
 
-    def _watched_run(self) -> IncrementalRun:
+    def _watched_run(self) -> Run:
         run = self._new_run()
         run.transform = transform = _RecordingTransform(run.transform.pipeline, run.device)
         constants = unsaved_arrays(run.method)
@@ -145,7 +145,7 @@ class Inspection:
             self._check_evaluation(run, index)
         return run
 
-    def _check_evaluation(self, run: IncrementalRun, index: int) -> None:
+    def _check_evaluation(self, run: Run, index: int) -> None:
         before = _state(run)
         run.score(index)
         logits = _logits(run, index)
@@ -164,7 +164,7 @@ class Inspection:
                 "statistics over dimension 0, and no random draws."
             )
 
-    def _check_seed(self, first: IncrementalRun) -> None:
+    def _check_seed(self, first: Run) -> None:
         second = self._new_run()
         second.learn_remaining()
         if _outcome(second) != _outcome(first):
@@ -174,7 +174,7 @@ class Inspection:
                 "generator or the clock. Keep nothing in globals or class attributes."
             )
 
-    def _check_rebuilt(self, unbroken: IncrementalRun) -> None:
+    def _check_rebuilt(self, unbroken: Run) -> None:
         folder, policy = next(self._folders), SnapshotPolicy(steps=STEPS_BETWEEN_INTERRUPTIONS)
         while True:
             run = self._new_run(_InterruptingCheckpoints(folder, policy))
@@ -197,21 +197,21 @@ class Inspection:
             )
 
 
-def _state(run: IncrementalRun) -> dict[str, str]:
+def _state(run: Run) -> dict[str, str]:
     saved = {f"self.{name}": digest(value) for name, value in run.method.state_dict().items()}
     return saved | unsaved_arrays(run.method)
 
 
-def _logits(run: IncrementalRun, index: int) -> Tensor:
-    return logits_for(run.lesson(index), run.stream.test)
+def _logits(run: Run, index: int) -> Tensor:
+    return logits_for(run.context(index), run.stream.test)
 
 
-def _outcome(run: IncrementalRun) -> str:
+def _outcome(run: Run) -> str:
     state = dict(sorted(run.method.state_dict().items()))
     return digest([state, run.predictions, _logits(run, len(run.stages) - 1)])
 
 
-def _ignores_its_batch(run: IncrementalRun) -> bool:
+def _ignores_its_batch(run: Run) -> bool:
     """Tried twice: a barely trained model gives all images one answer, which would hide a vote."""
     images = run.transform.plain(run.stream.test.read(range(len(run.stream.test))))
     if not is_batch_independent(run.method, images):

@@ -16,34 +16,36 @@ from clbench.progress import progress_bar
 from clbench.results.analysis import Study, Trajectory
 from clbench.results.metrics import pooled_curve
 from clbench.results.store import read_result
-from clbench.runner.incremental import build_method, stages_of
-from clbench.runner.job import Job
+from clbench.runner.loop import build_method, stages_of
 from clbench.runner.setup import VALIDATION_SHARE
+from clbench.runner.spec import RunSpec
 
 Embed = Callable[[Tensor], Tensor]
 
 
-def has_every_checkpoint(job: Job) -> bool:
-    return all(task_checkpoint(job.checkpoint_folder, stage).exists() for stage in range(len(stages_of(job))))
+def has_every_checkpoint(spec: RunSpec) -> bool:
+    return all(
+        task_checkpoint(spec.checkpoint_folder, stage).exists() for stage in range(len(stages_of(spec)))
+    )
 
 
-def study(joint: Job, jobs: Sequence[Job], device: torch.device) -> Study:
-    """All jobs are finished, kept their checkpoints, and share a benchmark, backbone and seed."""
+def study(joint: RunSpec, specs: Sequence[RunSpec], device: torch.device) -> Study:
+    """All runs are finished, kept their checkpoints, and share a benchmark, backbone and seed."""
     setup, prober = joint.setup, _Prober(joint, device)
     pretrained = setup.backbone.build(setup.pipeline.size, pretrained=True).to(device).eval()
     pretrained_probe, pretrained_features = prober.measure(pretrained)
     *_, (joint_probe, joint_features) = (prober.measure(embed) for embed in _embeds(joint, device))
 
-    def trajectory(job: Job, measures: Iterator[tuple[float, Tensor]]) -> Trajectory:
+    def trajectory(spec: RunSpec, measures: Iterator[tuple[float, Tensor]]) -> Trajectory:
         rows = [
             (probe, linear_cka(features, pretrained_features), linear_cka(features, joint_features))
             for probe, features in measures
         ]
-        result = read_result(job.folder)
+        result = read_result(spec.folder)
         probes, to_pretrained, to_joint = map(list, zip(*rows, strict=True))
         return Trajectory(
-            method=job.method.name,
-            run_id=job.id,
+            method=spec.method.name,
+            run_id=spec.id,
             accuracy=pooled_curve(result.accuracy, result.test_counts)[-len(rows) :],
             probe=probes,
             cka_to_pretrained=to_pretrained,
@@ -57,17 +59,17 @@ def study(joint: Job, jobs: Sequence[Job], device: torch.device) -> Study:
         overrides=setup.overrides,
         pretrained_probe=pretrained_probe,
         joint=trajectory(joint, iter([(joint_probe, joint_features)])),
-        methods=[trajectory(job, map(prober.measure, _embeds(job, device))) for job in jobs],
+        methods=[trajectory(spec, map(prober.measure, _embeds(spec, device))) for spec in specs],
     )
 
 
-def _embeds(job: Job, device: torch.device) -> Iterator[Embed]:
+def _embeds(spec: RunSpec, device: torch.device) -> Iterator[Embed]:
     """The method's `embed` after each task, on a copy rebuilt from that task's checkpoint."""
-    stages = len(stages_of(job))
-    with progress_bar(f"Probing {job.method.name}", stages) as advance:
+    stages = len(stages_of(spec))
+    with progress_bar(f"Probing {spec.method.name}", stages) as advance:
         for stage in range(stages):
-            method = build_method(job).to(device)
-            restore(method, load_tree(task_checkpoint(job.checkpoint_folder, stage))["method"], device)
+            method = build_method(spec).to(device)
+            restore(method, load_tree(task_checkpoint(spec.checkpoint_folder, stage))["method"], device)
             yield method.eval().embed
             advance(1)
 
@@ -75,8 +77,8 @@ def _embeds(job: Job, device: torch.device) -> Iterator[Embed]:
 class _Prober:
     """Probes on all classes of the benchmark, those still to come included."""
 
-    def __init__(self, job: Job, device: torch.device) -> None:
-        self._stream, self._transform = job.stream, Transform(job.setup.pipeline, device)
+    def __init__(self, spec: RunSpec, device: torch.device) -> None:
+        self._stream, self._transform = spec.stream, Transform(spec.setup.pipeline, device)
         train, test, split = self._stream.train, self._stream.test, self._stream.split
         self._labels, self._test_labels = (
             torch.tensor(split.arrival(s.labels), device=device) for s in (train, test)

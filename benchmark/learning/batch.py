@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from clbench.data.images import Indices
-from clbench.learning import world
+from clbench.learning import distributed
+from clbench.learning.context import TaskContext
 from clbench.learning.device_images import DeviceImages, Picture, has_own_memory, uploaded
 from clbench.learning.feeding import to_device
-from clbench.learning.lesson import Lesson
 from clbench.learning.randomness import Position, random_at
 from clbench.learning.shares import Share
 from clbench.learning.views import DRAWS_PER_VIEW, View, draw_view
@@ -54,7 +54,7 @@ class LabelledBatch:
         if not share.is_spread:
             return rows
         around = [share.own.start - share.together.start, share.together.stop - share.own.stop]
-        return world.summed(F.pad(rows, [0, 0] * (rows.ndim - 1) + around))
+        return distributed.summed(F.pad(rows, [0, 0] * (rows.ndim - 1) + around))
 
     def to_device(self, values: np.ndarray | Tensor) -> Tensor:
         """Unlike `Tensor.to`, this does not wait for the GPU."""
@@ -71,24 +71,24 @@ class Batch(LabelledBatch):
     """In a draw from `Memory`, what was stored with each image."""
     extra_sizes: dict[str, int] = field(default_factory=dict)
     """How many numbers each of `extras` has in the whole draw."""
-    _lesson: Lesson = field(repr=False)
+    _context: TaskContext = field(repr=False)
     _pictures: Sequence[Picture] = field(repr=False)
     _labels: Indices = field(repr=False)
     _on_device: DeviceImages | None = field(repr=False)
 
     def view(self, view: View, purpose: str) -> Tensor:
         """The same images under another augmentation. Give independent views different purposes."""
-        lesson = self._lesson
-        lesson.require_open()
+        context = self._context
+        context.require_open()
         draws = self.random(f"view {purpose}").random((self.whole, DRAWS_PER_VIEW))[self._share.rows]
         pixels, digests = [p.pixels for p in self._pictures], [p.digest for p in self._pictures]
-        with lesson.meter.watching(False), lesson.meter.phase("data"):
-            return draw_view(view, pixels, digests, draws, lesson.transform, self._for_views)
+        with context.meter.watching(False), context.meter.phase("data"):
+            return draw_view(view, pixels, digests, draws, context.transform, self._for_views)
 
     @cached_property
     def _for_views(self) -> DeviceImages | None:
         """Whole images, so that one copy serves all the views."""
-        device = self._lesson.transform.device
+        device = self._context.transform.device
         if self._on_device is None and has_own_memory(device):
             return uploaded([picture.pixels for picture in self._pictures], device)
         return self._on_device
@@ -103,12 +103,12 @@ class Contents(NamedTuple):
 
 
 def make_batch(
-    lesson: Lesson, contents: Contents, position: Position, share: Share, *, augment: bool
+    context: TaskContext, contents: Contents, position: Position, share: Share, *, augment: bool
 ) -> Batch:
     """It touches no shared state, so it can run ahead in another thread."""
-    lesson.require_open()
-    transform, pixels = lesson.transform, [picture.pixels for picture in contents.pictures]
-    on_device = lesson.resident.find(contents.pictures)
+    context.require_open()
+    transform, pixels = context.transform, [picture.pixels for picture in contents.pictures]
+    on_device = context.resident.find(contents.pictures)
     if augment:
         random = random_at(*position, "augmentation")
         images = transform.augmented(pixels, random, share.own.start, on_device)
@@ -117,9 +117,9 @@ def make_batch(
     return Batch(
         images=images,
         labels=to_device(contents.labels.astype(np.int64), transform.device),
-        classes=lesson.classes,
+        classes=context.classes,
         gathered_digests=contents.digests,
-        _lesson=lesson,
+        _context=context,
         _position=position,
         _share=share,
         _pictures=contents.pictures,

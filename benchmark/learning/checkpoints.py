@@ -13,7 +13,7 @@ from typing import Any
 from safetensors import SafetensorError
 
 from clbench.errors import InputError, RunError
-from clbench.learning import world
+from clbench.learning import distributed
 from clbench.learning.state import load_tree, save_tree
 
 _KEEP_MARK = "keep"
@@ -45,7 +45,7 @@ class Checkpoints:
         self._step_file = folder / "steps-taken"
         self.steps_taken = 0
         """Steps of all attempts, the lost ones included."""
-        if world.leads():
+        if distributed.is_main():
             folder.mkdir(parents=True, exist_ok=True)
             for leftover in folder.glob(".*"):
                 leftover.unlink()
@@ -57,7 +57,7 @@ class Checkpoints:
     @contextmanager
     def counting_steps(self) -> Iterator[Callable[[], None]]:
         """The file stays open, because on a shared disk each opening is a trip over the network."""
-        with self._step_file.open("r+b", buffering=0) if world.leads() else io.BytesIO() as file:
+        with self._step_file.open("r+b", buffering=0) if distributed.is_main() else io.BytesIO() as file:
 
             def count_step() -> None:
                 self.steps_taken += 1
@@ -78,8 +78,8 @@ class Checkpoints:
 
     def save_task(self, task: int, content: dict[str, Any]) -> None:
         # No process may still be about to read what goes now.
-        world.barrier()
-        if not world.leads():
+        distributed.barrier()
+        if not distributed.is_main():
             return
         self._save(task_checkpoint(self.folder, task), content)
         for path in self.folder.glob(f"task-{task}-fit-*"):
@@ -105,16 +105,16 @@ class Checkpoints:
         return self.folder / f"task-{task}-fit-{call}.safetensors"
 
     def _save(self, path: Path, content: dict[str, Any]) -> None:
-        if world.leads():
+        if distributed.is_main():
             save_tree(path, content)
         self._last_save = time.monotonic()
 
 
 def discard_states(folder: Path) -> None:
-    world.barrier()
-    for path in folder.glob("*.safetensors") if world.leads() else ():
+    distributed.barrier()
+    for path in folder.glob("*.safetensors") if distributed.is_main() else ():
         path.unlink()
-    world.barrier()
+    distributed.barrier()
 
 
 def drop_unless_kept(folder: Path) -> None:
@@ -129,7 +129,7 @@ def task_checkpoint(folder: Path, task: int) -> Path:
 
 def load_checkpoint(path: Path) -> dict[str, Any] | None:
     """None if it is absent or damaged."""
-    if not world.agreed(path.exists()):
+    if not distributed.from_main(path.exists()):
         return None
     if not path.exists():
         raise RunError(f"This process cannot see {path}. Give --out a folder that all nodes share.")

@@ -10,9 +10,9 @@ from torch import Tensor
 from clbench.data.images import ImageSet, Indices
 from clbench.errors import RunError
 from clbench.learning.batch import LabelledBatch
+from clbench.learning.context import TaskContext
 from clbench.learning.feeding import to_device
 from clbench.learning.frozen import Frozen
-from clbench.learning.lesson import Lesson
 from clbench.learning.randomness import Position, random_at
 from clbench.learning.shares import Share
 
@@ -27,26 +27,26 @@ class EmbeddedTask:
 
     _overlaps = False
 
-    def __init__(self, lesson: Lesson, images: ImageSet, labels: Indices, views: int) -> None:
-        lesson.require_open()
-        if not isinstance(lesson.method.embed, Frozen):
+    def __init__(self, context: TaskContext, images: ImageSet, labels: Indices, views: int) -> None:
+        context.require_open()
+        if not isinstance(context.method.embed, Frozen):
             raise RunError("Cached features need `self.embed = clbench.Frozen(backbone)` in __init__.")
-        self._lesson, self._labels, self._frozen = lesson, labels, lesson.method.embed
+        self._context, self._labels, self._frozen = context, labels, context.method.embed
         self._views: list[int | None] = [*range(views)] or [None]
-        self.index, self.classes, self.device = lesson.index, lesson.classes, lesson.transform.device
-        cache = lesson.feature_cache
-        with lesson.meter.phase("passes"):
+        self.index, self.classes, self.device = context.index, context.classes, context.transform.device
+        cache = context.feature_cache
+        with context.meter.phase("passes"):
             self._features = torch.stack([cache.features(self._frozen, images, view) for view in self._views])
-        if lesson.history is not None:
-            kept = len(labels) + sum(len(earlier) for _, earlier in lesson.history)
-            lesson.history_bytes = kept * self._features[:, 0].nbytes
+        if context.history is not None:
+            kept = len(labels) + sum(len(earlier) for _, earlier in context.history)
+            context.history_bytes = kept * self._features[:, 0].nbytes
 
     def __len__(self) -> int:
         return len(self._labels)
 
     def recall(self, batch: FeatureBatch, per_task: int) -> FeatureBatch:
         """`per_task` different images of each earlier task, drawn from all its training images."""
-        self._lesson.require_open()
+        self._context.require_open()
         if not self._earlier:
             raise RunError("The first task has nothing to recall. Check `if task.index:` first.")
         random, features, labels = batch.random("recall"), [], []
@@ -54,24 +54,24 @@ class EmbeddedTask:
             positions = random.choice(len(its_labels), min(per_task, len(its_labels)), replace=False)
             features.append(_pick(of_task, positions, random))
             labels.append(its_labels[positions])
-        self._lesson.meter.counts.train_images += sum(map(len, labels))
+        self._context.meter.counts.train_images += sum(map(len, labels))
         return self._as_batch(torch.cat(features), np.concatenate(labels), (*batch._position, "recall"))
 
     @cached_property
     def _earlier(self) -> list[tuple[Tensor, Indices]]:
         """They were paid for in their own tasks, and are charged as state since."""
-        if self._lesson.history is None:
+        if self._context.history is None:
             raise RunError("recall reads all earlier data. Declare `needs = frozenset({Need.HISTORY})`.")
-        cache = self._lesson.feature_cache
+        cache = self._context.feature_cache
         return [
             (torch.stack([cache.uncharged(self._frozen, images, view) for view in self._views]), labels)
-            for images, labels in self._lesson.history
+            for images, labels in self._context.history
         ]
 
     def _batch(
         self, positions: Indices, position: Position, *, augment: bool, share: Share | None = None
     ) -> FeatureBatch:
-        self._lesson.require_open()
+        self._context.require_open()
         features = _pick(self._features, positions, random_at(*position, "views"))
         return self._as_batch(features, self._labels[positions], position)
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from clbench import interrupts
 from clbench.errors import DivergedError, RunError
 from clbench.interrupts import Terminated
-from clbench.learning import world
+from clbench.learning import distributed
 from clbench.learning.batch import LabelledBatch
 from clbench.learning.batches import Budget, Epochs
 from clbench.learning.embedded import EmbeddedTask
@@ -50,33 +50,33 @@ def fit(
     Of several losses, each takes an optimiser step of its own on every batch. `recipe` defaults to the
     method's config. A `budget` of images replaces its epochs; in pretraining the default is all that is left.
     """
-    lesson = task._lesson
-    lesson.require_open()
-    recipe = recipe or lesson.method.config
+    context = task._context
+    context.require_open()
+    recipe = recipe or context.method.config
     if not isinstance(recipe, Training):
         raise RunError("fit needs a recipe: derive the method's Config from clbench.Recipe, or pass one.")
     groups = _trainable_groups(parameter_groups)
-    call, lesson.fit_calls = lesson.fit_calls, lesson.fit_calls + 1
+    call, context.fit_calls = context.fit_calls, context.fit_calls + 1
     if groups and len(task):
-        shape, position = (len(task), recipe.batch_size), (lesson.seed, task.index, call)
+        shape, position = (len(task), recipe.batch_size), (context.seed, task.index, call)
         budget = _spend(task, budget)
         course = (
             Epochs(*shape, recipe.epochs, position) if budget is None else Budget(*shape, budget, position)
         )
         trained = [parameter for group in groups for parameter in group["params"]]
         with (
-            lesson.meter.watching(False),
-            lesson.meter.phase("training"),
-            _training_only(lesson.method, trained),
+            context.meter.watching(False),
+            context.meter.phase("training"),
+            _training_only(context.method, trained),
         ):
             _Loop(
-                task, call, Stepper(lesson, groups, recipe), course, [loss] if callable(loss) else loss
+                task, call, Stepper(context, groups, recipe), course, [loss] if callable(loss) else loss
             ).run()
-    seed_globals(lesson.seed, task.index, call, "after fit")
+    seed_globals(context.seed, task.index, call, "after fit")
 
 
 def _spend(task: Task | EmbeddedTask, wanted: int | None) -> int | None:
-    left = task._lesson.budget
+    left = task._context.budget
     spent = left if wanted is None else wanted
     if spent is not None and (spent < 1 or (left is not None and spent > left)):
         raise RunError(
@@ -84,7 +84,7 @@ def _spend(task: Task | EmbeddedTask, wanted: int | None) -> int | None:
             "Share that among the calls of fit with budget=N."
         )
     if left is not None and spent is not None:
-        task._lesson.budget = left - spent
+        task._context.budget = left - spent
     return spent
 
 
@@ -97,8 +97,8 @@ class _Loop:
         course: Epochs | Budget,
         losses: Sequence[Loss],
     ) -> None:
-        self.task, self.lesson, self.call, self.stepper = task, task._lesson, call, stepper
-        owned = set(self.lesson.method.parameters())
+        self.task, self.context, self.call, self.stepper = task, task._context, call, stepper
+        owned = set(self.context.method.parameters())
         self.loose = [parameter for parameter in stepper.parameters if parameter not in owned]
         self.course, self.total, self.losses = course, course.steps, losses
         self.flop_rates = [FlopRate() for _ in losses]
@@ -108,9 +108,9 @@ class _Loop:
         self.unlogged_losses: list[float] = []
 
     def run(self) -> None:
-        checkpoints, device = self.lesson.checkpoints, self.task.device
+        checkpoints, device = self.context.checkpoints, self.task.device
         # Processes learn of a signal only at a check, which slow steps must not put off.
-        slow = device.type == "cpu" or (world.size() > 1 and self.lesson.micro_batch)
+        slow = device.type == "cpu" or (distributed.size() > 1 and self.context.micro_batch)
         check_every = 1 if slow else math.gcd(GPU_STEPS_BETWEEN_CHECKS, checkpoints.policy.steps or 0)
         self._resume()
         steps = enumerate(self.course.batches(self.step), self.step)
@@ -121,14 +121,14 @@ class _Loop:
             interrupts.deferred(),
         ):
             while self.step < self.total:
-                with self.lesson.meter.phase("data"):
+                with self.context.meter.phase("data"):
                     parts = next(batches)
                 self._take_step(parts)
                 count_step()
                 saving = self.step == self.total or checkpoints.snapshot_due(self.step)
                 # Processes must check at the same steps, and their clocks and signals differ.
                 checking = self.step == self.total or self.step % check_every == 0
-                if checking or (world.size() == 1 and (saving or interrupts.received())):
+                if checking or (distributed.size() == 1 and (saving or interrupts.received())):
                     stop = self._check()
                     if saving or stop:
                         self._save()
@@ -138,11 +138,13 @@ class _Loop:
 
     def _parts(self, step_and_positions: tuple[int, np.ndarray]) -> list[LabelledBatch]:
         step, positions = step_and_positions
-        position = (self.lesson.seed, self.task.index, self.call, step)
+        position = (self.context.seed, self.task.index, self.call, step)
         # Features are too small to be worth dividing.
         shares = [Share.of_all(len(positions))]
         if isinstance(self.task, Task):
-            shares = shares_of(len(positions), self.lesson.micro_batch, world.rank(), world.size())
+            shares = shares_of(
+                len(positions), self.context.micro_batch, distributed.rank(), distributed.size()
+            )
         parts = (self.task._batch(positions, position, augment=True, share=share) for share in shares)
         return [replace(part, step=step, steps=self.total) for part in parts]
 
@@ -155,50 +157,50 @@ class _Loop:
         for loss, flop_rate in zip(self.losses, self.flop_rates, strict=True):
             self.unchecked_losses.append(self.stepper.step(loss, parts, flop_rate, measure=measure))
         self.step += 1
-        self.lesson.meter.counts.steps += 1
-        self.lesson.meter.counts.train_images += parts[0].whole
+        self.context.meter.counts.steps += 1
+        self.context.meter.counts.train_images += parts[0].whole
 
     def _check(self) -> int:
         """Read the losses, which makes the host wait. Returns the signal that any process got, or 0."""
         mean, self.unchecked_losses = torch.stack(self.unchecked_losses).float().mean(), []
         signalled = torch.full_like(mean, interrupts.received())
-        total, signals = world.summed(torch.stack([mean, signalled])).tolist()
+        total, signals = distributed.summed(torch.stack([mean, signalled])).tolist()
         if not math.isfinite(total):
             raise DivergedError(
                 f"The loss is not finite at step {self.step} of task {self.task.index + 1}. "
                 "Lower the learning rate or a loss weight, or try --set clip_norm=1."
             )
-        self.unlogged_losses.append(total / world.size())
+        self.unlogged_losses.append(total / distributed.size())
         if self.step % STEPS_BETWEEN_LOG_LINES == 0 or self.step == self.total:
             loss, self.unlogged_losses = fmean(self.unlogged_losses), []
-            self.lesson.journal.figures(
-                "training", self.task.index, self.lesson.meter.counts.steps, loss=loss
+            self.context.journal.figures(
+                "training", self.task.index, self.context.meter.counts.steps, loss=loss
             )
         return (interrupts.received() or signal.SIGTERM) if signals else 0
 
     def _save(self) -> None:
-        with self.lesson.meter.phase("saving"):
+        with self.context.meter.phase("saving"):
             content = {
                 "step": self.step,
-                "method": capture(self.lesson.method),
+                "method": capture(self.context.method),
                 "loose": self.loose,
                 "stepper": self.stepper.state() if self.step < self.total else None,
-                "meter": self.lesson.meter.state(),
+                "meter": self.context.meter.state(),
                 "flops_per_image": [rate.per_image for rate in self.flop_rates],
             }
-            self.lesson.checkpoints.save_fit(self.task.index, self.call, content)
+            self.context.checkpoints.save_fit(self.task.index, self.call, content)
 
     def _resume(self) -> None:
-        saved = self.lesson.checkpoints.load_fit(self.task.index, self.call)
+        saved = self.context.checkpoints.load_fit(self.task.index, self.call)
         if saved is None:
             return
-        restore(self.lesson.method, saved["method"], self.task.device)
+        restore(self.context.method, saved["method"], self.task.device)
         with torch.no_grad():
             for parameter, value in zip(self.loose, saved["loose"], strict=True):
                 parameter.copy_(value)
         if saved["stepper"] is not None:
             self.stepper.restore(saved["stepper"])
-        self.lesson.meter.restore(saved["meter"])
+        self.context.meter.restore(saved["meter"])
         self.step, self.flop_rates = saved["step"], list(map(FlopRate, saved["flops_per_image"]))
 
 

@@ -10,14 +10,14 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
-from clbench.backbones.arithmetic import Arithmetic
+from clbench.backbones.compute_mode import ComputeMode
 from clbench.backbones.model import Backbone
 from clbench.data.images import ImageSet
 from clbench.errors import RunError
 from clbench.files import fingerprint
+from clbench.learning.classifier import Classifier
 from clbench.learning.feeding import made_ahead, overlaps
 from clbench.learning.meter import FlopRate, Meter
-from clbench.learning.method import Method
 from clbench.learning.network_state import description, has_own_layers, is_self_contained
 from clbench.learning.passes import eval_mode, inference_batch_size
 from clbench.learning.randomness import random_at
@@ -41,10 +41,13 @@ class Frozen:
             return self.backbone(images)
 
 
-def frozen_embed(method: Method) -> Frozen | None:
+def frozen_embed(method: Classifier) -> Frozen | None:
     """The method's `embed`, if the cache's key covers all that its features depend on."""
     embed: object = method.embed
-    if getattr(embed, "__func__", None) is Method.embed and getattr(method.config, "backbone_lr", None) == 0:
+    if (
+        getattr(embed, "__func__", None) is Classifier.embed
+        and getattr(method.config, "backbone_lr", None) == 0
+    ):
         # The rate only says that caching would pay. Nobody has vouched for a method's own layers here.
         backbone = getattr(embed, "__self__", method).backbone
         embed = None if has_own_layers(backbone) else Frozen(backbone)
@@ -86,7 +89,7 @@ class FeatureCache:
         """
         with (
             self.meter.watching(False),
-            _arithmetic(frozen.backbone).weights_cast_once(),
+            _compute_mode(frozen.backbone).weights_cast_once(),
             progress_bar("Features", len(images)) as advance,
         ):
             folder = self.folder / self._key(frozen.backbone, view) if _is_cacheable(frozen) else None
@@ -119,7 +122,12 @@ class FeatureCache:
                 self.transform.pipeline.model_dump(include=_TEST_TRANSFORM if view is None else None),
                 view,
                 self.transform.pipeline.stored_side,
-                [self.transform.device.type, _arithmetic(backbone).name, torch.__version__, timm.__version__],
+                [
+                    self.transform.device.type,
+                    _compute_mode(backbone).name,
+                    torch.__version__,
+                    timm.__version__,
+                ],
             ]
         )[:32]
 
@@ -148,6 +156,6 @@ def _stored(path: Path | None) -> Tensor | None:
     return None
 
 
-def _arithmetic(module: nn.Module) -> Arithmetic:
+def _compute_mode(module: nn.Module) -> ComputeMode:
     """`Frozen` can also be given a module that holds the backbone."""
-    return next((part.arithmetic for part in module.modules() if isinstance(part, Backbone)), Arithmetic())
+    return next((part.compute_mode for part in module.modules() if isinstance(part, Backbone)), ComputeMode())

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from clbench.errors import InputError
-from clbench.learning import world
+from clbench.learning import distributed
 
 LOG_FILE = "log.jsonl"
 TENSORBOARD_FOLDER = "tensorboard"
@@ -23,7 +23,7 @@ class Journal:
     """Without a folder it writes nothing. A resumed run appends, so repeated steps appear twice."""
 
     def __init__(self, folder: Path | None = None, *, tensorboard: bool = False) -> None:
-        self._path = folder / LOG_FILE if folder and world.leads() else None
+        self._path = folder / LOG_FILE if folder and distributed.is_main() else None
         self._board: Any = None
         self.trial: int | None = None
         if self._path:

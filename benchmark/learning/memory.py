@@ -1,6 +1,6 @@
 """Replay memory: the one place where old images may survive, and where they are counted."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,24 +8,15 @@ import torch
 from torch import Tensor, nn
 
 from clbench.errors import RunError
-from clbench.learning import world
+from clbench.learning import distributed
 from clbench.learning.batch import Batch, Contents, make_batch
+from clbench.learning.context import Offers
 from clbench.learning.device_images import Picture
 from clbench.learning.task import Selection, Task, as_positions
 
 
 class MemoryLimitError(RunError):
     """A method keeps more images than it may."""
-
-
-@dataclass
-class Offers:
-    """What the parts of one batch have offered to a memory."""
-
-    made: dict[int, int] = field(default_factory=dict)
-    """For each part, the images of all its calls, counted for the whole batch."""
-    taken: dict[int, tuple[int, dict[str, Any]]] = field(default_factory=dict)
-    """By an image's turn: its place in the memory, and its slot."""
 
 
 class Memory(nn.Module):
@@ -47,7 +38,7 @@ class Memory(nn.Module):
     def add(self, task: Task, which: Selection) -> None:
         """Append these images of the task, in the order given."""
         positions = as_positions(which)
-        task._lesson.filled_memories.add(self)
+        task._context.filled_memories.add(self)
         if len(self) + len(positions) > self.capacity:
             raise MemoryLimitError(
                 f"Adding {len(positions)} images would overfill a Memory that holds {len(self)} of "
@@ -65,10 +56,10 @@ class Memory(nn.Module):
 
         Each of `extras` has one row per image, and comes back in a draw's `extras`.
         """
-        lesson, share = batch._lesson, batch._share
-        lesson.require_open()
-        lesson.filled_memories.add(self)
-        offers = lesson.offers.setdefault(self, Offers())
+        context, share = batch._context, batch._share
+        context.require_open()
+        context.filled_memories.add(self)
+        offers = context.offers.setdefault(self, Offers())
         earlier = offers.made.get(share.own.start, 0)
         offers.made[share.own.start] = earlier + share.whole
         draws = batch.random("reservoir").random(share.whole)[share.rows].tolist()
@@ -81,7 +72,7 @@ class Memory(nn.Module):
                 stored = {name: values[row].detach().clone() for name, values in extras.items()}
                 offers.taken[turn] = (place, _slot(batch._pictures[row], int(batch._labels[row]), stored))
         if share.is_whole:
-            self._accept(lesson.offers.pop(self), shared=False)
+            self._accept(context.offers.pop(self), shared=False)
 
     def _accept(self, offers: Offers, *, shared: bool) -> None:
         """With `shared`, other processes have offered other parts of the batch."""
@@ -89,7 +80,7 @@ class Memory(nn.Module):
         if shared:
             for _, slot in taken.values():
                 slot["extras"] = {name: values.cpu() for name, values in slot["extras"].items()}
-            taken = {turn: entry for part in world.gathered(taken) for turn, entry in part.items()}
+            taken = {turn: entry for part in distributed.gathered(taken) for turn, entry in part.items()}
         for _, (place, slot) in sorted(taken.items(), key=lambda item: item[0]):
             self._slots[place : place + 1] = [slot]
         self._offered += max(offers.made.values())
@@ -105,12 +96,12 @@ class Memory(nn.Module):
         slots, share, meter = (
             [self._slots[at] for at in chosen.tolist()],
             batch._share.of(len(chosen)),
-            batch._lesson.meter,
+            batch._context.meter,
         )
         own, digests = slots[share.rows], [bytes.fromhex(slots[at]["digest"]) for at in share.together]
         contents = Contents(list(map(_picture, own)), np.array([slot["label"] for slot in own]), digests)
         with meter.watching(False), meter.phase("data"):
-            drawn = make_batch(batch._lesson, contents, (*batch._position, purpose), share, augment=True)
+            drawn = make_batch(batch._context, contents, (*batch._position, purpose), share, augment=True)
         meter.counts.train_images += len(share.together)
         names = slots[0]["extras"]
         return replace(

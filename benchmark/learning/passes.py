@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from clbench.data.images import Indices
-from clbench.learning import world
+from clbench.learning import distributed
+from clbench.learning.classifier import Classifier
 from clbench.learning.feeding import made_ahead
 from clbench.learning.meter import FlopRate, Meter
-from clbench.learning.method import Method
 from clbench.learning.transforms import Transform
 from clbench.progress import progress_bar
 
@@ -43,7 +43,7 @@ def inference_batch_size(transform: Transform, micro_batch: int | None = None) -
 
 @dataclass(frozen=True)
 class Pass:
-    method: Method
+    method: Classifier
     meter: Meter
     device: torch.device
     title: str
@@ -57,13 +57,13 @@ class Pass:
         *,
         overlap: bool,
     ) -> Iterator[Tensor]:
-        """`use` of this process's batches, in eval mode. `world.interleaved` joins those of all."""
-        own = np.array_split(order, range(size, len(order), size))[world.rank() :: world.size()]
+        """`use` of this process's batches, in eval mode. `distributed.interleaved` joins those of all."""
+        own = np.array_split(order, range(size, len(order), size))[distributed.rank() :: distributed.size()]
         images, rate, meter = sum(map(len, own)), FlopRate(), self.meter
         batches = made_ahead(make, own, self.device, wanted=overlap)
         with (
             eval_mode(self.method),
-            self.method.backbone.arithmetic.weights_cast_once(),
+            self.method.backbone.compute_mode.weights_cast_once(),
             progress_bar(self.title, images) as advance,
         ):
             for positions in own:

@@ -15,7 +15,7 @@ from torch.nn.modules._functions import SyncBatchNorm
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
-from clbench.learning import world
+from clbench.learning import distributed
 
 
 def has_live_batchnorm(module: nn.Module) -> bool:
@@ -43,7 +43,7 @@ def _batch_norm(
         return F.batch_norm(inputs, running_mean, running_var, weight, bias, False, momentum, eps)
     if inputs.is_cuda:
         statistics = running_mean, running_var, eps, momentum
-        return SyncBatchNorm.apply(inputs, weight, bias, *statistics, dist.group.WORLD, world.size())
+        return SyncBatchNorm.apply(inputs, weight, bias, *statistics, dist.group.WORLD, distributed.size())
     axes, shape = [0, *range(2, inputs.ndim)], (-1, *[1] * (inputs.ndim - 2))
     own_count = inputs.numel() // inputs.shape[1]
     variance, mean = torch.var_mean(inputs.float(), dim=axes, correction=0)
@@ -51,7 +51,7 @@ def _batch_norm(
     variance, mean = (
         part.double().nan_to_num() if not own_count else part.double() for part in (variance, mean)
     )
-    count, total, squares = world.summed(
+    count, total, squares = distributed.summed(
         own_count * torch.stack([torch.ones_like(mean), mean, variance + mean**2])
     )
     mean, variance = (total / count).float(), (squares / count - (total / count) ** 2).clamp(min=0).float()

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from clbench.errors import RunError
-from clbench.learning import world
+from clbench.learning import distributed
 from clbench.learning.batch import LabelledBatch
-from clbench.learning.lesson import Lesson
+from clbench.learning.context import TaskContext
 from clbench.learning.meter import FlopRate
 from clbench.learning.optimizers import make_optimizer
 from clbench.learning.randomness import seed_globals
@@ -36,19 +36,19 @@ class _LossModule(nn.Module):
 
 
 class Stepper:
-    def __init__(self, lesson: Lesson, groups: list[dict[str, Any]], recipe: Training) -> None:
-        self.lesson, self.recipe, self.arithmetic = lesson, recipe, lesson.method.backbone.arithmetic
+    def __init__(self, context: TaskContext, groups: list[dict[str, Any]], recipe: Training) -> None:
+        self.context, self.recipe, self.compute_mode = context, recipe, context.method.backbone.compute_mode
         self.parameters = [parameter for group in groups for parameter in group["params"]]
         self.optimizer = make_optimizer(groups, recipe)
         self._rates = [group["lr"] for group in self.optimizer.param_groups]
         self._scaler = torch.GradScaler(
-            self.arithmetic.device_type,
+            self.compute_mode.device_type,
             init_scale=INITIAL_LOSS_SCALE,
-            enabled=self.arithmetic.dtype == torch.float16,
+            enabled=self.compute_mode.dtype == torch.float16,
         )
-        self._shares_batchnorm = world.size() > 1 and has_live_batchnorm(lesson.method)
+        self._shares_batchnorm = distributed.size() > 1 and has_live_batchnorm(context.method)
         self._parallel: DistributedDataParallel | None = None
-        if world.size() > 1:
+        if distributed.size() > 1:
             if not all(isinstance(parameter, nn.Parameter) for parameter in self.parameters):
                 raise RunError("Under torchrun, all that fit trains must be an nn.Parameter.")
             # Every process has built the same weights from the same seed.
@@ -69,23 +69,23 @@ class Stepper:
                 seed_globals(*part._position, share.own.start)
             measuring = (measure and first) or rate.per_image is None
             full = share.whole == self.recipe.batch_size and len(part) == len(parts[0])
-            self.arithmetic.compiling = (
-                self.arithmetic.may_compile and full and not (measuring or self._shares_batchnorm)
+            self.compute_mode.compiling = (
+                self.compute_mode.may_compile and full and not (measuring or self._shares_batchnorm)
             )
-            compiles = self.arithmetic.compiling and not self.arithmetic.has_compiled
+            compiles = self.compute_mode.compiling and not self.compute_mode.has_compiled
             times = len(share.together) / len(part)
             try:
                 with (
-                    self.lesson.meter.charged(len(part), rate, measure=measuring, times=times),
+                    self.context.meter.charged(len(part), rate, measure=measuring, times=times),
                     self._holding_back(part is not parts[-1]),
-                    self.lesson.meter.phase("compiling" if compiles else "training"),
+                    self.context.meter.phase("compiling" if compiles else "training"),
                 ):
                     values.append(self._backward(loss, part))
             finally:
-                self.arithmetic.compiling = False
-        while self.lesson.offers:
-            memory, offers = self.lesson.offers.popitem()
-            memory._accept(offers, shared=world.size() > 1)
+                self.compute_mode.compiling = False
+        while self.context.offers:
+            memory, offers = self.context.offers.popitem()
+            memory._accept(offers, shared=distributed.size() > 1)
         if self.recipe.clip_norm:
             self._scaler.unscale_(self.optimizer)
             nn.utils.clip_grad_norm_(self.parameters, self.recipe.clip_norm)
@@ -105,7 +105,7 @@ class Stepper:
         if not isinstance(value, Tensor) or value.numel() != 1:
             raise RunError("The loss given to fit must return a tensor that holds one number.")
         if not share.is_whole:
-            value = value * (len(part) / share.whole * (world.size() if share.is_spread else 1))
+            value = value * (len(part) / share.whole * (distributed.size() if share.is_spread else 1))
         self._scaler.scale(value).backward()
         return value.detach().reshape(())
 

@@ -1,7 +1,7 @@
 """What a method gets to learn from: training data only, and only while `learn` runs."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, TypeVar
+from typing import Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -9,39 +9,45 @@ from torch import Tensor
 
 from clbench.data.images import ImageSet, Indices
 from clbench.errors import RunError
-from clbench.learning import world
+from clbench.learning import distributed
 from clbench.learning.batch import Batch, Contents, make_batch
+from clbench.learning.context import TaskContext
 from clbench.learning.device_images import Picture, pictures_of
+from clbench.learning.embedded import EmbeddedTask
 from clbench.learning.feeding import overlaps
 from clbench.learning.frozen import frozen_embed
-from clbench.learning.lesson import Lesson
 from clbench.learning.meter import FlopRate
 from clbench.learning.passes import Pass, inference_batch_size
 from clbench.learning.randomness import Position, seed_at
 from clbench.learning.shares import Share
 
-if TYPE_CHECKING:
-    from clbench.learning.embedded import EmbeddedTask
-    from clbench.learning.memory import Memory
-
 Selection = Sequence[int] | np.ndarray | Tensor
 Item = TypeVar("Item")
+
+
+class StoredImages(Protocol):
+    """A `Memory`, as far as a task needs to know it."""
+
+    @property
+    def labels(self) -> Tensor: ...
+
+    def _pictures(self) -> list[Picture]: ...
 
 
 class Task:
     """The training images of one task. Labels are places in the order of arrival."""
 
     def __init__(
-        self, lesson: Lesson, images: ImageSet, labels: Indices, remembered: Sequence[Picture] = ()
+        self, context: TaskContext, images: ImageSet, labels: Indices, remembered: Sequence[Picture] = ()
     ) -> None:
-        self._lesson = lesson
+        self._context = context
         self._images = images
         self._remembered = list(remembered)
         self._labels = labels
-        self.index = lesson.index
-        self.classes = lesson.classes
+        self.index = context.index
+        self.classes = context.classes
         """The new classes. Logits before `classes.start` belong to earlier tasks."""
-        self.device = lesson.transform.device
+        self.device = context.transform.device
 
     def __len__(self) -> int:
         return len(self._labels)
@@ -49,39 +55,37 @@ class Task:
     @property
     def labels(self) -> Tensor:
         """On the CPU, in the order of `features` and `map`."""
-        self._lesson.require_open()
+        self._context.require_open()
         return torch.tensor(self._labels)
 
     @property
     def budget(self) -> int | None:
         """In pretraining, the images that are left to train on."""
-        return self._lesson.budget
+        return self._context.budget
 
     def generator(self, purpose: str) -> torch.Generator:
         """A CPU generator that depends only on the seed, the task and `purpose`."""
-        return torch.Generator().manual_seed(seed_at(self._lesson.seed, self.index, "generator", purpose))
+        return torch.Generator().manual_seed(seed_at(self._context.seed, self.index, "generator", purpose))
 
     def features(self) -> tuple[Tensor, Tensor]:
         """The method's `embed` of every image under the test transform, and the labels, on the device."""
-        embed, labels = self._lesson.method.embed, self.labels.to(self.device)
-        if (frozen := frozen_embed(self._lesson.method)) and not self._remembered:
-            with self._lesson.meter.phase("passes"):
-                return self._lesson.feature_cache.features(frozen, self._images), labels
+        embed, labels = self._context.method.embed, self.labels.to(self.device)
+        if (frozen := frozen_embed(self._context.method)) and not self._remembered:
+            with self._context.meter.phase("passes"):
+                return self._context.feature_cache.features(frozen, self._images), labels
         return self.map(lambda batch: embed(batch.images)), labels
 
-    def embedded(self, views: int = 0) -> "EmbeddedTask":
+    def embedded(self, views: int = 0) -> EmbeddedTask:
         """The task as cached features, for `fit`: of `views` random crops, or for 0 the centre crop."""
-        from clbench.learning.embedded import EmbeddedTask
-
         if self._remembered:
             raise RunError("Images from a Memory have no cached features. Call embedded on the task alone.")
-        return EmbeddedTask(self._lesson, self._images, self._labels, views)
+        return EmbeddedTask(self._context, self._images, self._labels, views)
 
     def map(self, function: Callable[[Batch], Tensor], *, batch_size: int | None = None) -> Tensor:
         """Join `function`'s outputs over all images: test transform, eval mode, no gradients."""
-        with torch.no_grad(), self._lesson.meter.phase("passes"):
+        with torch.no_grad(), self._context.meter.phase("passes"):
             own = list(self._apply(function, batch_size))
-            joined = torch.cat(world.interleaved(own))
+            joined = torch.cat(distributed.interleaved(own))
             return joined.to(own[0].device if own else self.device)
 
     def sum(self, function: Callable[[Batch], Tensor], *, batch_size: int | None = None) -> Tensor:
@@ -90,13 +94,16 @@ class Task:
         It makes statistics such as a Fisher, so the backbone runs in float32.
         """
         total: Tensor | None = None
-        with self._lesson.method.backbone.arithmetic.in_float32(), self._lesson.meter.phase("passes"):
+        with self._context.method.backbone.compute_mode.in_float32(), self._context.meter.phase("passes"):
             for output in self._apply(function, batch_size):
                 total = output.detach().clone() if total is None else total.add_(output.detach())
-        if world.size() > 1:
+        if distributed.size() > 1:
             # Only the first process is sure to have had a batch.
-            shape, dtype = world.agreed(None if total is None else (total.shape, total.dtype)) or ((), None)
-            total = world.summed(
+            shape, dtype = distributed.from_main(None if total is None else (total.shape, total.dtype)) or (
+                (),
+                None,
+            )
+            total = distributed.summed(
                 torch.zeros(shape, dtype=dtype, device=self.device) if total is None else total
             )
         assert total is not None
@@ -107,7 +114,7 @@ class Task:
         first turn is counted, and the others are charged alike."""
         rate = FlopRate()
         for item in items:
-            with self._lesson.meter.charged(1, rate):
+            with self._context.meter.charged(1, rate):
                 yield item
 
     def select(self, which: Selection) -> "Task":
@@ -116,16 +123,16 @@ class Task:
         mask[as_positions(which)] = True
         own, kept = mask[: len(self._images)], np.flatnonzero(mask[len(self._images) :])
         return Task(
-            self._lesson, self._images.select(own), self._labels[mask], [self._remembered[i] for i in kept]
+            self._context, self._images.select(own), self._labels[mask], [self._remembered[i] for i in kept]
         )
 
-    def with_memory(self, memory: "Memory") -> "Task":
+    def with_memory(self, memory: StoredImages) -> "Task":
         """This task's images, followed by those in `memory` now."""
         labels = np.concatenate([self._labels, memory.labels.numpy()])
-        return Task(self._lesson, self._images, labels, [*self._remembered, *memory._pictures()])
+        return Task(self._context, self._images, labels, [*self._remembered, *memory._pictures()])
 
     def _read(self, positions: Indices) -> list[Picture]:
-        self._lesson.require_open()
+        self._context.require_open()
         count = len(self._images)
         own = iter(pictures_of(self._images, positions[positions < count]))
         return [next(own) if at < count else self._remembered[at - count] for at in positions.tolist()]
@@ -136,7 +143,7 @@ class Task:
         share = share or Share.of_all(len(positions))
         own, together = positions[share.rows], positions[share.together.start : share.together.stop]
         contents = Contents(self._read(own), self._labels[own], self._digests(together))
-        return make_batch(self._lesson, contents, position, share, augment=augment)
+        return make_batch(self._context, contents, position, share, augment=augment)
 
     def _digests(self, positions: Indices) -> list[bytes]:
         count, own = len(self._images), self._images.digests
@@ -151,16 +158,18 @@ class Task:
     def _apply(self, function: Callable[[Batch], Tensor], batch_size: int | None) -> Iterator[Tensor]:
         if not len(self):
             raise RunError("A pass over a task needs at least one image, but this selection is empty.")
-        lesson, size = (
-            self._lesson,
-            batch_size or inference_batch_size(self._lesson.transform, self._lesson.micro_batch),
+        context, size = (
+            self._context,
+            batch_size or inference_batch_size(self._context.transform, self._context.micro_batch),
         )
 
         def make(positions: Indices) -> Batch:
-            return self._batch(positions, (lesson.seed, self.index, "pass", int(positions[0])), augment=False)
+            return self._batch(
+                positions, (context.seed, self.index, "pass", int(positions[0])), augment=False
+            )
 
-        one_pass = Pass(lesson.method, lesson.meter, self.device, f"Task {self.index + 1}, one pass")
-        lesson.meter.counts.inference_images += len(self)
+        one_pass = Pass(context.method, context.meter, self.device, f"Task {self.index + 1}, one pass")
+        context.meter.counts.inference_images += len(self)
         return one_pass.over(np.arange(len(self)), size, make, function, overlap=self._overlaps)
 
 

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from clbench.backbones.arithmetic import image_layout
+from clbench.backbones.compute_mode import image_layout
 from clbench.data.images import Indices, Pixels
 from clbench.learning.device_images import DeviceImages, has_own_memory, uploaded
 from clbench.learning.feeding import to_device

@@ -13,9 +13,9 @@ from pathlib import Path
 
 import torch
 
-from clbench.backbones.arithmetic import Arithmetic
+from clbench.backbones.compute_mode import ComputeMode
 from clbench.errors import InputError
-from clbench.learning import world
+from clbench.learning import distributed
 from clbench.results.schema import Environment
 
 _LIBRARIES = ("clbench", "torch", "timm", "numpy", "pillow")
@@ -31,12 +31,14 @@ def choose_device(name: str | None) -> torch.device:
         [f"cuda:{index}" for index in range(gpus)] + ["mps"] * torch.backends.mps.is_available() + ["cpu"]
     )
     wanted = (name or "auto").lower()
-    if world.under_torchrun():
+    if distributed.under_torchrun():
         if wanted not in ("auto", "cuda", "cpu"):
             raise InputError(
                 "Under torchrun each process takes its own GPU. Give --device cuda or cpu, or omit it."
             )
-        wanted = f"cuda:{world.local_rank()}" if wanted == "cuda" or (gpus and wanted == "auto") else "cpu"
+        wanted = (
+            f"cuda:{distributed.local_rank()}" if wanted == "cuda" or (gpus and wanted == "auto") else "cpu"
+        )
     wanted = f"cuda:{wanted}" if wanted.isdecimal() else wanted
     wanted = {"auto": present[0], "cuda": "cuda:0", "mps:0": "mps"}.get(wanted, wanted)
     if wanted not in present:
@@ -72,16 +74,16 @@ def now() -> str:
     return datetime.now(UTC).isoformat(timespec="milliseconds")
 
 
-def describe_environment(device: torch.device, command: str, arithmetic: Arithmetic) -> Environment:
+def describe_environment(device: torch.device, command: str, compute_mode: ComputeMode) -> Environment:
     return Environment(
         command=command,
         finished_at=now(),
         device=device.type,
         hardware=torch.cuda.get_device_name(device) if device.type == "cuda" else _processor(),
         threads=torch.get_num_threads(),
-        processes=world.size(),
-        precision=arithmetic.name,
-        compiled=arithmetic.has_compiled,
+        processes=distributed.size(),
+        precision=compute_mode.name,
+        compiled=compute_mode.has_compiled,
         versions={"python": platform.python_version()} | {name: version(name) for name in _LIBRARIES},
     )
 

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 import torch
 
-from clbench.backbones.arithmetic import image_layout
-from clbench.learning import world
+from clbench.backbones.compute_mode import image_layout
+from clbench.learning import distributed
 from clbench.learning.randomness import globals_restored
 from clbench.runner.advice import is_out_of_memory
-from clbench.runner.hardware import choose_arithmetic, prepare_network, tuned_for
-from clbench.runner.job import Job
+from clbench.runner.hardware import choose_compute_mode, prepare_network, tuned_for
 from clbench.runner.setup import Setup
+from clbench.runner.spec import RunSpec
 
 # 20,000 images of 224 px. For less, the timing itself would be a noticeable part of the wait.
 MIN_PIXELS_TO_ESTIMATE = 10**9
@@ -22,13 +22,13 @@ MIN_TIMED_SECONDS = 0.3
 
 @dataclass(frozen=True)
 class Work:
-    """The images that one job sends through its backbone."""
+    """The images that one run sends through its backbone."""
 
-    job: Job
+    spec: RunSpec
     trained: int = 0
     evaluated: int = 0
     embedded: int = 0
-    """By a frozen backbone, whose features serve the other jobs on the same images too."""
+    """By a frozen backbone, whose features serve the other runs on the same images too."""
 
 
 @dataclass(frozen=True)
@@ -51,14 +51,14 @@ def _rounded(seconds: float) -> str:
 
 
 def estimate_time(work: Sequence[Work], device: torch.device) -> TimeEstimate | None:
-    if world.under_torchrun() or not all(item.job.setup.located_backbone for item in work):
+    if distributed.under_torchrun() or not all(item.spec.setup.located_backbone for item in work):
         return None
     pixels = sum(
-        (item.trained + item.evaluated + item.embedded) * item.job.setup.pipeline.size**2 for item in work
+        (item.trained + item.evaluated + item.embedded) * item.spec.setup.pipeline.size**2 for item in work
     )
     if pixels < MIN_PIXELS_TO_ESTIMATE:
         return None
-    setups = {_network(item.job.setup): item.job.setup for item in work}
+    setups = {_network(item.spec.setup): item.spec.setup for item in work}
     try:
         speeds = {network: seconds_per_image(setup, device) for network, setup in setups.items()}
     except RuntimeError as error:
@@ -68,11 +68,11 @@ def estimate_time(work: Sequence[Work], device: torch.device) -> TimeEstimate | 
     seconds = {False: 0.0, True: 0.0}
     cached: dict[object, int] = {}
     for item in work:
-        job, (training, inference) = item.job, speeds[_network(item.job.setup)]
-        images = job.setup, job.requires
+        spec, (training, inference) = item.spec, speeds[_network(item.spec.setup)]
+        images = spec.setup, spec.requires
         new = max(0, item.embedded - cached.get(images, 0))
         cached[images] = cached.get(images, 0) + new
-        seconds[job.is_reference] += item.trained * training + (item.evaluated + new) * inference
+        seconds[spec.is_reference] += item.trained * training + (item.evaluated + new) * inference
     return TimeEstimate(seconds[False], seconds[True])
 
 
@@ -87,7 +87,7 @@ def seconds_per_image(setup: Setup, device: torch.device) -> tuple[float, float]
     with globals_restored(), tuned_for(device, execution):
         backbone = setup.backbone.build(size, pretrained=False).to(device)
         weights = sum(parameter.numel() for parameter in backbone.parameters())
-        prepare_network(backbone, choose_arithmetic(execution, device, weights, 0))
+        prepare_network(backbone, choose_compute_mode(execution, device, weights, 0))
         images = torch.randn(count, 3, size, size, device=device).contiguous(
             memory_format=image_layout(device.type)
         )

@@ -8,12 +8,12 @@ from torch import Tensor
 
 from clbench.data.images import ImageSet, Indices
 from clbench.errors import DivergedError, RunError
-from clbench.learning import world
+from clbench.learning import distributed
+from clbench.learning.classifier import Classifier
+from clbench.learning.context import TaskContext
 from clbench.learning.device_images import ResidentImages, pictures_of
 from clbench.learning.feeding import overlaps
 from clbench.learning.frozen import frozen_embed
-from clbench.learning.lesson import Lesson
-from clbench.learning.method import Method
 from clbench.learning.network_state import has_hooks
 from clbench.learning.passes import Pass, eval_mode, inference_batch_size
 from clbench.learning.randomness import random_at, seed_globals
@@ -28,12 +28,12 @@ FEATURES_PER_BATCH = 1024
 
 
 @torch.no_grad()
-def logits_for(lesson: Lesson, images: ImageSet, resident: ResidentImages | None = None) -> Tensor:
+def logits_for(context: TaskContext, images: ImageSet, resident: ResidentImages | None = None) -> Tensor:
     """The logits of the seen classes on the CPU, one row per image, in the order of `images`."""
-    method, meter, transform = lesson.method, lesson.meter, lesson.transform
-    order = random_at(lesson.seed, lesson.index, "evaluation").permutation(len(images))
-    size, frozen = inference_batch_size(transform, lesson.micro_batch), frozen_embed(method)
-    seed_globals(lesson.seed, lesson.index, "evaluation")
+    method, meter, transform = context.method, context.meter, context.transform
+    order = random_at(context.seed, context.index, "evaluation").permutation(len(images))
+    size, frozen = inference_batch_size(transform, context.micro_batch), frozen_embed(method)
+    seed_globals(context.seed, context.index, "evaluation")
     one_pass = Pass(method, meter, transform.device, "Evaluating")
 
     def transformed(positions: Indices) -> Tensor:
@@ -42,27 +42,31 @@ def logits_for(lesson: Lesson, images: ImageSet, resident: ResidentImages | None
 
     make: Callable[[Indices], Tensor]
     with meter.evaluating(), meter.phase("evaluation"):
-        if frozen and getattr(method.forward, "__func__", None) is Method.forward and not has_hooks(method):
-            features = lesson.feature_cache.features(frozen, images)
+        if (
+            frozen
+            and getattr(method.forward, "__func__", None) is Classifier.forward
+            and not has_hooks(method)
+        ):
+            features = context.feature_cache.features(frozen, images)
             make, use, overlap, size = features.__getitem__, method.head, False, max(size, FEATURES_PER_BATCH)
         else:
             meter.counts.inference_images += len(images)
             make, use, overlap = (transformed, method, overlaps(images, transform.device))
 
         def checked(inputs: Tensor) -> Tensor:
-            return _checked(use(inputs), len(inputs), lesson.classes.stop)
+            return _checked(use(inputs), len(inputs), context.classes.stop)
 
         outputs = list(one_pass.over(order, size, make, checked, overlap=overlap))
-        logits = torch.cat(world.interleaved(outputs)).cpu()[np.argsort(order)]
+        logits = torch.cat(distributed.interleaved(outputs)).cpu()[np.argsort(order)]
     if logits.isnan().any():
-        raise DivergedError(f"The logits after task {lesson.index + 1} hold NaN. Lower the learning rate.")
+        raise DivergedError(f"The logits after task {context.index + 1} hold NaN. Lower the learning rate.")
     return logits
 
 
 @torch.no_grad()
-def is_batch_independent(method: Method, batch: Tensor) -> bool:
+def is_batch_independent(method: Classifier, batch: Tensor) -> bool:
     """Whether these images get the same logits alone as together."""
-    with eval_mode(method), method.backbone.arithmetic.in_float32():
+    with eval_mode(method), method.backbone.compute_mode.in_float32():
         together = method(batch.clone())
         try:
             alone = torch.cat([method(image[None].clone()) for image in batch])

@@ -1,4 +1,4 @@
-"""Carries out jobs: skips the finished, shares the rest with other processes, and records each outcome."""
+"""Carries out runs: skips the finished, shares the rest with other processes, and records each outcome."""
 
 import errno
 import logging
@@ -13,22 +13,22 @@ import torch
 
 from clbench.errors import DivergedError, RunError
 from clbench.files import cache_dir, write_text
-from clbench.learning import world
+from clbench.learning import distributed
 from clbench.learning.checkpoints import Checkpoints, SnapshotPolicy, drop_unless_kept
 from clbench.learning.journal import Journal
 from clbench.learning.randomness import globals_restored
-from clbench.results.board import try_to_lock
+from clbench.plugins.registry import built_in_folder
 from clbench.results.schema import Checks, Cost, Result, TuningLog
+from clbench.results.status import try_to_lock
 from clbench.results.store import RESULT_FILE, write_result
 from clbench.results.tuning import TUNING_FOLDER, logs_behind, logs_in
 from clbench.runner.advice import advise_on_memory
 from clbench.runner.environment import describe_environment, now, reset_peak_memory
 from clbench.runner.hardware import tuned_for
-from clbench.runner.incremental import IncrementalRun
-from clbench.runner.job import Job
-from clbench.runner.method_registry import built_in_folder
-from clbench.runner.pretraining_jobs import StageJob
+from clbench.runner.loop import Run
+from clbench.runner.pretraining_jobs import StageSpec
 from clbench.runner.pretraining_run import StageRun
+from clbench.runner.spec import RunSpec
 from clbench.runner.sweep import SweptRun
 
 TRACEBACK_FILE = "traceback.txt"
@@ -48,117 +48,121 @@ class Executor:
     since: str = field(default_factory=now)
     """A run that has failed since then is not tried again: another process of this command has just tried."""
 
-    def run_all(self, jobs: Sequence[Job]) -> list[Result]:
-        """Jobs that other processes hold are left until last, and then waited for.
+    def run_all(self, specs: Sequence[RunSpec]) -> list[Result]:
+        """Runs that other processes hold are left until last, and then waited for.
 
-        A job comes after the one it requires, and has no result if that one failed.
+        A spec comes after the one it requires, and has no result if that one failed.
         """
         results: dict[str, Result] = {}
-        waiting, announced = dict(enumerate(jobs, 1)), False
+        waiting, announced = dict(enumerate(specs, 1)), False
         while waiting:
-            blocked: dict[int, Job] = {}
+            blocked: dict[int, RunSpec] = {}
             blocked_ids: set[str] = set()
-            for number, job in waiting.items():
-                required = job.requires and results.get(job.requires.id)
-                if job.requires is None or (required and required.status == "complete"):
-                    if result := results.get(job.id) or self._attempt(
-                        job, f"[{number}/{len(jobs)}] {job.title}"
+            for number, spec in waiting.items():
+                required = spec.requires and results.get(spec.requires.id)
+                if spec.requires is None or (required and required.status == "complete"):
+                    if result := results.get(spec.id) or self._attempt(
+                        spec, f"[{number}/{len(specs)}] {spec.title}"
                     ):
-                        results[job.id] = result
+                        results[spec.id] = result
                         continue
-                elif job.requires.id not in blocked_ids:
+                elif spec.requires.id not in blocked_ids:
                     continue
-                blocked[number] = job
-                blocked_ids.add(job.id)
+                blocked[number] = spec
+                blocked_ids.add(spec.id)
             if len(blocked) == len(waiting):
                 if not announced:
                     log.info("%s: waiting for another process", next(iter(blocked.values())).title)
                 time.sleep(SECONDS_BETWEEN_TRIES)
             waiting, announced = blocked, len(blocked) == len(waiting)
-        return [results[job.id] for job in jobs if job.id in results]
+        return [results[spec.id] for spec in specs if spec.id in results]
 
-    def _attempt(self, job: Job, heading: str) -> Result | None:
-        """None if another command holds the job."""
+    def _attempt(self, spec: RunSpec, heading: str) -> Result | None:
+        """None if another command holds the run."""
         with ExitStack() as held:
-            locks = [job.shared_training.name, job.id] if job.shared_training else [job.id]
-            if not world.agreed(world.leads() and all(try_to_lock(job.out, name, held) for name in locks)):
+            locks = [spec.shared_training.name, spec.id] if spec.shared_training else [spec.id]
+            if not distributed.from_main(
+                distributed.is_main() and all(try_to_lock(spec.out, name, held) for name in locks)
+            ):
                 return None
-            stored = world.agreed(world.leads() and (self._finished(job) or job.failed_since(self.since)))
-            log.info("%s: %s", heading, "failed" if stored and stored.error else _STATES[job.state()])
-            result = stored or self._run(job)
-            if result.status == "complete" and world.leads():
-                drop_unless_kept(job.checkpoint_folder)
+            stored = distributed.from_main(
+                distributed.is_main() and (self._finished(spec) or spec.failed_since(self.since))
+            )
+            log.info("%s: %s", heading, "failed" if stored and stored.error else _STATES[spec.state()])
+            result = stored or self._run(spec)
+            if result.status == "complete" and distributed.is_main():
+                drop_unless_kept(spec.checkpoint_folder)
             return result
 
-    def _finished(self, job: Job) -> Result | None:
+    def _finished(self, spec: RunSpec) -> Result | None:
         """The stored result, with any search that has since confirmed its settings."""
-        result = job.finished()
+        result = spec.finished()
         if result is not None:
             logs = logs_behind(result.method, result.config, self.tuning_logs)
             if later := [tuning for tuning in logs if tuning not in result.tuning]:
                 result = result.model_copy(update={"tuning": result.tuning + later})
-                write_result(job.folder, result)
+                write_result(spec.folder, result)
         return result
 
-    def _run(self, job: Job) -> Result:
+    def _run(self, spec: RunSpec) -> Result:
         reset_peak_memory(self.device)
-        checkpoints = Checkpoints(job.checkpoint_folder, self.snapshots)
+        checkpoints = Checkpoints(spec.checkpoint_folder, self.snapshots)
         with (
-            closing(Journal(job.folder, tensorboard=self.tensorboard)) as journal,
+            closing(Journal(spec.folder, tensorboard=self.tensorboard)) as journal,
             globals_restored(),
-            tuned_for(self.device, job.setup.execution),
+            tuned_for(self.device, spec.setup.execution),
         ):
             journal.write("start", command=self.command, device=str(self.device))
-            if world.leads() and job.failed_since(""):
+            if distributed.is_main() and spec.failed_since(""):
                 # If this attempt is interrupted, the old failure must not stand for it.
-                (job.folder / RESULT_FILE).unlink(missing_ok=True)
-            run = start(job, self.device, checkpoints, cache_dir() / "features", journal)
-            if job.shared_training:
-                run.share_training(job.shared_training)
+                (spec.folder / RESULT_FILE).unlink(missing_ok=True)
+            run = start(spec, self.device, checkpoints, cache_dir() / "features", journal)
+            if spec.shared_training:
+                run.share_training(spec.shared_training)
             result = self._outcome(run)
             journal.write(result.status, seconds=result.cost.seconds, error=result.error)
-        return world.agreed(result)
+        return distributed.from_main(result)
 
-    def _outcome(self, run: IncrementalRun) -> Result:
-        job = run.job
+    def _outcome(self, run: Run) -> Result:
+        spec = run.spec
         try:
             checks = Checks(batch_independent=run.run())
         except Exception as error:
             if isinstance(error, OSError) and error.errno in _DISK_IS_FULL:
                 raise
             # Only divergence is sure to reach all processes. The others would wait for this one for ever.
-            if world.size() > 1 and not isinstance(error, DivergedError):
-                raise RunError(f"{job.title} failed. {self._record_failure(run, error).error}") from None
+            if distributed.size() > 1 and not isinstance(error, DivergedError):
+                raise RunError(f"{spec.title} failed. {self._record_failure(run, error).error}") from None
             return self._record_failure(run, error)
         if not checks.batch_independent:
             log.warning(
                 "%s predicts differently for an image alone and in a batch, so it is not ranked. "
                 "`clbench check` says more.",
-                job.method.name,
+                spec.method.name,
             )
         result = self._result(run, checks, None)
-        if world.leads():
+        if distributed.is_main():
             run.write_outputs()
-            write_result(job.folder, result)
-            (job.folder / TRACEBACK_FILE).unlink(missing_ok=True)
+            write_result(spec.folder, result)
+            (spec.folder / TRACEBACK_FILE).unlink(missing_ok=True)
         return result
 
-    def _record_failure(self, run: IncrementalRun, error: Exception) -> Result:
-        job = run.job
-        advise_on_memory(error, job.setup.execution.micro_batch or getattr(job.config, "batch_size", 64))
-        result = self._result(run, None, job.method.explain(error))
-        if not world.leads():
+    def _record_failure(self, run: Run, error: Exception) -> Result:
+        spec = run.spec
+        advise_on_memory(error, spec.setup.execution.micro_batch or getattr(spec.config, "batch_size", 64))
+        result = self._result(run, None, spec.method.explain(error))
+        if not distributed.is_main():
             return result
-        log.error("%s failed. %s\n  Details: %s", job.title, result.error, job.folder / TRACEBACK_FILE)
-        write_text(job.folder / TRACEBACK_FILE, "".join(traceback.format_exception(error)))
-        write_result(job.folder, result)
+        log.error("%s failed. %s\n  Details: %s", spec.title, result.error, spec.folder / TRACEBACK_FILE)
+        write_text(spec.folder / TRACEBACK_FILE, "".join(traceback.format_exception(error)))
+        write_result(spec.folder, result)
         return result
 
-    def _result(self, run: IncrementalRun, checks: Checks | None, error: str | None) -> Result:
-        job, identity, counts = run.job, run.job.identity, run.meter.counts
+    def _result(self, run: Run, checks: Checks | None, error: str | None) -> Result:
+        spec, identity, counts = run.spec, run.spec.identity, run.meter.counts
         return Result(
             **dict(identity),
-            id=job.id,
+            id=spec.id,
             status="complete" if error is None else "failed",
             error=error,
             **run.scores(complete=error is None),
@@ -169,10 +173,10 @@ class Executor:
                 **{name: round(value) for name, value in asdict(counts).items()},
             ),
             checks=checks,
-            changed_settings=job.changed_settings,
+            changed_settings=spec.changed_settings,
             notes=[str(note) for note in run.method.notes],
             tuning=logs_behind(identity.method, identity.config, self.tuning_logs),
-            environment=describe_environment(self.device, self.command, run.method.backbone.arithmetic),
+            environment=describe_environment(self.device, self.command, run.method.backbone.compute_mode),
         )
 
 
@@ -180,14 +184,14 @@ _STATES = {"done": "already done", "to run": "starting", "to resume": "resuming"
 
 
 def start(
-    job: Job,
+    spec: RunSpec,
     device: torch.device,
     checkpoints: Checkpoints,
     feature_folder: Path,
     journal: Journal | None = None,
-) -> IncrementalRun:
-    kind = StageRun if isinstance(job, StageJob) else SweptRun if job.configuration.sweep else IncrementalRun
-    return kind(job, device, checkpoints, feature_folder, journal)
+) -> Run:
+    kind = StageRun if isinstance(spec, StageSpec) else SweptRun if spec.configuration.sweep else Run
+    return kind(spec, device, checkpoints, feature_folder, journal)
 
 
 def known_tuning_logs(out: Path) -> list[TuningLog]:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from clbench.backbones.arithmetic import Arithmetic, image_layout
+from clbench.backbones.compute_mode import ComputeMode, image_layout
 from clbench.backbones.model import Backbone
 from clbench.backbones.small_maps import speed_up_small_maps
 from clbench.cores import usable_cores
@@ -58,9 +58,9 @@ def check_execution(execution: Execution, device: torch.device) -> None:
         log.warning("%s has no bfloat16 of its own, so --precision bf16 will be slow.", device)
 
 
-def choose_arithmetic(
+def choose_compute_mode(
     execution: Execution, device: torch.device, weights: int, train_images: int
-) -> Arithmetic:
+) -> ComputeMode:
     precision = execution.precision
     if precision == "auto" and device.type == "cuda":
         precision = "bf16" if has_fast_bf16(device) else "fp16"
@@ -68,17 +68,19 @@ def choose_arithmetic(
         precision = "bf16" if has_fast_bf16(device) and weights >= MIN_WEIGHTS_FOR_CPU_BF16 else "fp32"
     repays = device.type == "cuda" and train_images >= MIN_IMAGES_TO_COMPILE and not execution.deterministic
     compiles = execution.compile == "on" or (execution.compile == "auto" and repays and can_compile(device))
-    return Arithmetic(device.type, _DTYPES[precision], compiles, must_compile=execution.compile == "on")
+    return ComputeMode(device.type, _DTYPES[precision], compiles, must_compile=execution.compile == "on")
 
 
-def prepare_network(module: nn.Module, arithmetic: Arithmetic) -> None:
+def prepare_network(module: nn.Module, compute_mode: ComputeMode) -> None:
     """In the layout in which the transform gives the images, and every backbone within at this precision."""
     for part in module.modules():
         if isinstance(part, nn.Conv2d):
-            part.weight.data = part.weight.data.contiguous(memory_format=image_layout(arithmetic.device_type))
+            part.weight.data = part.weight.data.contiguous(
+                memory_format=image_layout(compute_mode.device_type)
+            )
         elif isinstance(part, Backbone):
-            part.arithmetic = arithmetic
-    if arithmetic.device_type == "cpu":
+            part.compute_mode = compute_mode
+    if compute_mode.device_type == "cpu":
         speed_up_small_maps(module)
 
 

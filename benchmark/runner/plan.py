@@ -1,4 +1,4 @@
-"""From a request to the list of jobs that carry it out."""
+"""From a request to the list of runs that carry it out."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,18 +8,18 @@ from typing import Any
 import torch
 
 from clbench.errors import InputError
+from clbench.plugins.loader import LoadedMethod, MethodName, load_method
 from clbench.protocol.execution import Execution
 from clbench.results.ranking import reference_key
 from clbench.results.shipped import shipped_references
 from clbench.runner import preflight
 from clbench.runner.environment import choose_device, require_writable
 from clbench.runner.hardware import check_execution, start_threads
-from clbench.runner.job import Job, folder_name
-from clbench.runner.method_loader import LoadedMethod, MethodName, load_method
 from clbench.runner.pretraining_plan import find_stage_a, pretraining_jobs
 from clbench.runner.pretraining_setup import PretrainingSetup
 from clbench.runner.request import Problems, Target, check_setting_keys, load_methods, parse_seeds
 from clbench.runner.setup import Setup, with_probes
+from clbench.runner.spec import RunSpec, folder_name
 
 
 @dataclass(frozen=True)
@@ -45,53 +45,53 @@ class Plan:
     device: torch.device
     missing: list[str]
     """What a dry run found lacking. A real run raises these instead."""
-    jobs: list[Job] = field(default_factory=list)
+    specs: list[RunSpec] = field(default_factory=list)
 
     def seeds_of(self, setup: Setup) -> tuple[int, ...]:
         return self.seeds or setup.benchmark.seeds
 
-    def add(self, setup: Setup, method: LoadedMethod, settings: Mapping[str, Any], seed: int) -> Job:
-        self.jobs.append(Job(setup, method, setup.configure(method, settings), seed, self.workplace.out))
-        return self.jobs[-1]
+    def add(self, setup: Setup, method: LoadedMethod, settings: Mapping[str, Any], seed: int) -> RunSpec:
+        self.specs.append(RunSpec(setup, method, setup.configure(method, settings), seed, self.workplace.out))
+        return self.specs[-1]
 
     def add_all(
         self, setup: Setup, methods: Sequence[tuple[LoadedMethod, Mapping[str, Any]]], seed: int
     ) -> None:
         """Each method with its settings, and in pretraining also stage A and the probes."""
         if isinstance(setup, PretrainingSetup):
-            self.jobs += pretraining_jobs(setup, methods, seed, self.workplace.out)
+            self.specs += pretraining_jobs(setup, methods, seed, self.workplace.out)
         else:
             for method, settings in methods:
                 self.add(setup, method, settings, seed)
 
-    def is_addressable(self, job: Job) -> bool:
-        """Whether the job's id is known. A dry run decodes images only if it might find finished runs."""
-        if job.setup.located_backbone is None or job.setup.located_data is None:
+    def is_addressable(self, spec: RunSpec) -> bool:
+        """Whether the run's id is known. A dry run decodes images only if it might find finished runs."""
+        if spec.setup.located_backbone is None or spec.setup.located_data is None:
             return False
-        if job.requires is not None:
-            return self.is_addressable(job.requires)
+        if spec.requires is not None:
+            return self.is_addressable(spec.requires)
         if (
-            isinstance(job.setup, PretrainingSetup)
-            and job.setup.stage_a_name
-            and not job.setup.supplied_stage_a
+            isinstance(spec.setup, PretrainingSetup)
+            and spec.setup.stage_a_name
+            and not spec.setup.supplied_stage_a
         ):
             return False
-        return not self.workplace.dry_run or (job.out / folder_name(job.setup.benchmark.name)).exists()
+        return not self.workplace.dry_run or (spec.out / folder_name(spec.setup.benchmark.name)).exists()
 
     def check(self) -> None:
         """Load the data and build the methods, so that whatever is wrong with them shows before training."""
         problems, pending = Problems(), []
         broken: set[Setup] = set()
-        for job in self.jobs:
-            if job.setup in broken:
+        for spec in self.specs:
+            if spec.setup in broken:
                 continue
             try:
-                if not (self.is_addressable(job) and job.finished()):
-                    pending.append(job)
+                if not (self.is_addressable(spec) and spec.finished()):
+                    pending.append(spec)
             except InputError as error:
                 problems.append(str(error))
-                broken.add(job.setup)
-        preflight.check_methods_build([job for job in pending if job.setup.located_backbone], problems)
+                broken.add(spec.setup)
+        preflight.check_methods_build([spec for spec in pending if spec.setup.located_backbone], problems)
         problems.raise_any()
         preflight.warn_of_untried_recipes(pending)
 
@@ -103,7 +103,7 @@ def prepare(
     settings: Sequence[Mapping[str, Any]] = ({},),
     seeds: str | int | Sequence[int] | None = None,
 ) -> Plan:
-    """A plan without jobs yet: names resolved, each of `settings` checked, data and weights found."""
+    """A plan without runs yet: names resolved, each of `settings` checked, data and weights found."""
     start_threads()
     problems, missing = Problems(), Problems()
     loaded = load_methods(methods, problems)
@@ -166,11 +166,11 @@ def add_references(plan: Plan) -> None:
         if benchmark.stages is not None or _has_shipped_reference(plan, setup):
             continue
         for seed in benchmark.seeds if benchmark.scenario == "probe" else benchmark.seeds[:1]:
-            if not any(_is_reference_for(job, setup, seed) for job in plan.jobs):
-                job = plan.add(setup, load_method(benchmark.reference), {}, seed)
-                if not job.is_reference:
+            if not any(_is_reference_for(spec, setup, seed) for spec in plan.specs):
+                spec = plan.add(setup, load_method(benchmark.reference), {}, seed)
+                if not spec.is_reference:
                     raise InputError(
-                        f"{job.method.name} cannot be a reference: it must be built in and start from "
+                        f"{spec.method.name} cannot be a reference: it must be built in and start from "
                         "random weights."
                     )
 
@@ -186,13 +186,13 @@ def _has_shipped_reference(plan: Plan, setup: Setup) -> bool:
     if not fitting:
         return False
     method = load_method(benchmark.reference)
-    job = Job(setup, method, setup.configure(method, {}), benchmark.seeds[0], plan.workplace.out)
+    spec = RunSpec(setup, method, setup.configure(method, {}), benchmark.seeds[0], plan.workplace.out)
     # A dry run has not read the images, and takes them to be the usual ones.
-    return not plan.is_addressable(job) or reference_key(job.identity) in map(reference_key, fitting)
+    return not plan.is_addressable(spec) or reference_key(spec.identity) in map(reference_key, fitting)
 
 
-def _is_reference_for(job: Job, setup: Setup, seed: int) -> bool:
+def _is_reference_for(spec: RunSpec, setup: Setup, seed: int) -> bool:
     """Two benchmarks of a suite can have the same probes."""
-    if job.seed != seed or not job.is_reference:
+    if spec.seed != seed or not spec.is_reference:
         return False
-    return (job.setup.benchmark, job.setup.backbone_name) == (setup.benchmark, setup.backbone_name)
+    return (spec.setup.benchmark, spec.setup.backbone_name) == (setup.benchmark, setup.backbone_name)

@@ -13,14 +13,14 @@ from clbench.errors import InputError, MissingError, unknown_name
 from clbench.learning.method import Need
 from clbench.learning.randomness import globals_restored
 from clbench.learning.rate_sweep import RateSweep
+from clbench.plugins.loader import LoadedMethod, add_on_keys, load_method
+from clbench.plugins.registry import methods as registered_methods
 from clbench.protocol.settings import Recipe, Settings, Training, flatten, setting_fields
-from clbench.runner.incremental import build_method
-from clbench.runner.job import Job
-from clbench.runner.method_loader import LoadedMethod, add_on_keys, load_method
-from clbench.runner.method_registry import methods as registered_methods
+from clbench.runner.loop import build_method
 from clbench.runner.pretraining_setup import PretrainingSetup
 from clbench.runner.request import Problems
 from clbench.runner.setup import Setup
+from clbench.runner.spec import RunSpec
 
 log = logging.getLogger(__name__)
 
@@ -93,12 +93,12 @@ def _check_stage_methods(setup: PretrainingSetup, strategies: Sequence[LoadedMet
         raise InputError("None of these strategies starts from stage A. Drop --stage-a.")
 
 
-def check_data_parallel(jobs: Sequence[Job]) -> None:
+def check_data_parallel(specs: Sequence[RunSpec]) -> None:
     """A probe on a frozen backbone has nothing to share, so each process simply repeats it."""
     names = {
-        job.method.name
-        for job in jobs
-        if not (job.method.cls.data_parallel or (job.requires and issubclass(job.method.cls, RateSweep)))
+        spec.method.name
+        for spec in specs
+        if not (spec.method.cls.data_parallel or (spec.requires and issubclass(spec.method.cls, RateSweep)))
     }
     if names:
         raise InputError(
@@ -149,30 +149,32 @@ def check_needs(setups: Sequence[Setup], methods: Sequence[LoadedMethod], proble
                 )
 
 
-def check_methods_build(jobs: Sequence[Job], problems: Problems) -> None:
+def check_methods_build(specs: Sequence[RunSpec], problems: Problems) -> None:
     """Build each method once, so that a misfit with the backbone shows now and not hours later."""
-    distinct = {(job.method.name, job.setup.backbone_name, job.setup.pipeline.size): job for job in jobs}
-    for job in distinct.values():
+    distinct = {
+        (spec.method.name, spec.setup.backbone_name, spec.setup.pipeline.size): spec for spec in specs
+    }
+    for spec in distinct.values():
         try:
             with globals_restored():
-                build_method(job, rehearsal=True)
+                build_method(spec, rehearsal=True)
         except InputError as error:
-            problems.append(job.method.explain(error))
+            problems.append(spec.method.explain(error))
         except Exception as error:
-            problems.append(f"The method {job.method.name!r} cannot be built. {job.method.explain(error)}")
+            problems.append(f"The method {spec.method.name!r} cannot be built. {spec.method.explain(error)}")
 
 
-def warn_of_untried_recipes(jobs: Sequence[Job]) -> None:
+def warn_of_untried_recipes(specs: Sequence[RunSpec]) -> None:
     recipes: dict[str, dict[str, None]] = defaultdict(dict)
     scratch_recipes: dict[str, dict[str, None]] = defaultdict(dict)
-    for job in jobs:
-        benchmark, backbone = job.setup.benchmark, job.setup.backbone_info.name
-        if job.is_reference and not (benchmark.scratch_tried and backbone in benchmark.tried_on):
-            scratch_recipes[job.setup.architecture][benchmark.name] = None
+    for spec in specs:
+        benchmark, backbone = spec.setup.benchmark, spec.setup.backbone_info.name
+        if spec.is_reference and not (benchmark.scratch_tried and backbone in benchmark.tried_on):
+            scratch_recipes[spec.setup.architecture][benchmark.name] = None
         elif (
-            job.pretrained
-            and not job.configuration.sweep
-            and isinstance(job.config, Training)
+            spec.pretrained
+            and not spec.configuration.sweep
+            and isinstance(spec.config, Training)
             and backbone not in benchmark.tried_on
         ):
             recipes[backbone][benchmark.name] = None

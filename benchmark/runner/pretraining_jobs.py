@@ -1,4 +1,4 @@
-"""The jobs of continual pretraining: stage A, the strategies that follow it, and the probes of each."""
+"""The runs of continual pretraining: stage A, the strategies that follow it, and the probes of each."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -10,9 +10,9 @@ from clbench.backbones.model import Backbone
 from clbench.backbones.source import Weights
 from clbench.errors import InputError
 from clbench.results.schema import RunIdentity, Stage
-from clbench.runner.job import Job
 from clbench.runner.pretraining_setup import PretrainingSetup
 from clbench.runner.setup import Setup
+from clbench.runner.spec import RunSpec
 
 BACKBONE_FILE = "backbone.safetensors"
 STATE_FILE = "state.safetensors"
@@ -23,11 +23,11 @@ _DATA: dict[str, Data] = {"previous": "A", "current": "B", "earlier": "A+B", "al
 
 
 @dataclass(frozen=True, eq=False)
-class StageJob(Job):
+class StageSpec(RunSpec):
     setup: PretrainingSetup
     given_budget: int | None = None
     """None makes this stage A, whose length is in epochs."""
-    stage_a: "StageJob | None" = None
+    stage_a: "StageSpec | None" = None
 
     @property
     def is_stage_a(self) -> bool:
@@ -57,7 +57,7 @@ class StageJob(Job):
         return self.given_budget
 
     @property
-    def requires(self) -> Job | None:
+    def requires(self) -> RunSpec | None:
         return self.stage_a
 
     @property
@@ -104,17 +104,17 @@ class StageJob(Job):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class ProbeJob(Job):
+class ProbeSpec(RunSpec):
     """It lies within its stage's folder, and goes when that stage is trained again."""
 
-    stage: StageJob
+    stage: StageSpec
 
     @property
     def name(self) -> str:
         return f"{self.method.name} after {self.stage.name} of seed {self.stage.seed}"
 
     @property
-    def requires(self) -> Job:
+    def requires(self) -> RunSpec:
         return self.stage
 
     @property

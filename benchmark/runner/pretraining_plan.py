@@ -1,4 +1,4 @@
-"""From a pretraining benchmark and some strategies to their graph of jobs."""
+"""From a pretraining benchmark and some strategies to their graph of runs."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -8,12 +8,12 @@ from clbench.backbones.catalog import describe_backbone
 from clbench.backbones.locate import locate_backbone
 from clbench.errors import InputError
 from clbench.files import file_digest, fingerprint
+from clbench.plugins.loader import LoadedMethod, load_method
 from clbench.protocol.settings import setting_fields
 from clbench.results.store import RESULT_FILE, read_result
-from clbench.runner.job import Job
-from clbench.runner.method_loader import LoadedMethod, load_method
-from clbench.runner.pretraining_jobs import BACKBONE_FILE, STATE_FILE, ProbeJob, StageJob
+from clbench.runner.pretraining_jobs import BACKBONE_FILE, STATE_FILE, ProbeSpec, StageSpec
 from clbench.runner.pretraining_setup import PretrainingSetup, SuppliedStage
+from clbench.runner.spec import RunSpec
 
 # They shape the networks that stage A hands on, so they are the only settings that reach it.
 _OBJECTIVE_KEYS = ("objective", "ssl.")
@@ -24,33 +24,33 @@ def pretraining_jobs(
     strategies: Sequence[tuple[LoadedMethod, Mapping[str, Any]]],
     seed: int,
     out: Path,
-) -> list[Job]:
+) -> list[RunSpec]:
     """Each stage is followed by its probes."""
-    stages: list[StageJob] = []
-    first_stages: dict[str, StageJob] = {}
+    stages: list[StageSpec] = []
+    first_stages: dict[str, StageSpec] = {}
     for method, settings in strategies:
         configuration, stage_a = setup.configure(method, settings), None
         if method.cls.starts_from == "previous" and not setup.stage_a_name:
             own = _stage_a(setup, configuration.plain(), seed, out)
             stage_a = first_stages.setdefault(fingerprint(own.configuration.plain()), own)
         budgets = sorted(set(setup.stages.budgets))
-        stages += [StageJob(setup, method, configuration, seed, out, budget, stage_a) for budget in budgets]
+        stages += [StageSpec(setup, method, configuration, seed, out, budget, stage_a) for budget in budgets]
     prober = load_method(setup.stages.probe.method)
-    return [job for stage in [*first_stages.values(), *stages] for job in (stage, *_probes(stage, prober))]
+    return [spec for stage in [*first_stages.values(), *stages] for spec in (stage, *_probes(stage, prober))]
 
 
-def _stage_a(setup: PretrainingSetup, follower: Mapping[str, Any], seed: int, out: Path) -> StageJob:
+def _stage_a(setup: PretrainingSetup, follower: Mapping[str, Any], seed: int, out: Path) -> StageSpec:
     method = load_method(setup.stages.stage_a_method)
     keys = [key for key in setting_fields(method.cls.Config) if key.startswith(_OBJECTIVE_KEYS)]
     settings = {key: follower[key] for key in keys if key in follower}
-    return StageJob(setup, method, setup.configure(method, settings), seed, out)
+    return StageSpec(setup, method, setup.configure(method, settings), seed, out)
 
 
-def _probes(stage: StageJob, method: LoadedMethod) -> list[ProbeJob]:
+def _probes(stage: StageSpec, method: LoadedMethod) -> list[ProbeSpec]:
     probing = stage.setup.stages.probe
     settings = {"epochs": probing.epochs} if probing.epochs else {}
     return [
-        ProbeJob(probe, method, probe.configure(method, settings), seed, stage.out, stage=stage)
+        ProbeSpec(probe, method, probe.configure(method, settings), seed, stage.out, stage=stage)
         for probe in stage.setup.probes
         for seed in probe.benchmark.seeds
     ]

@@ -7,10 +7,10 @@ from typing import Any
 
 from clbench.backbones.locate import BackboneSource
 from clbench.errors import InputError
+from clbench.plugins.loader import LoadedMethod
 from clbench.protocol.configuration import Configuration, differences
 from clbench.protocol.settings import flatten, resolve
 from clbench.protocol.stages import Stages
-from clbench.runner.method_loader import LoadedMethod
 from clbench.runner.setup import Setup
 
 DEFAULT_OBJECTIVE = "supervised"

@@ -15,12 +15,12 @@ from clbench.data.dataset import Dataset, SplitName, count_shared, warn_of_overl
 from clbench.data.images import ImageSet
 from clbench.errors import InputError
 from clbench.files import fingerprint
+from clbench.plugins.loader import LoadedMethod
 from clbench.protocol.benchmark import Benchmark, Pipeline
 from clbench.protocol.configuration import Configuration, differences
 from clbench.protocol.execution import Execution
 from clbench.protocol.settings import resolve, yielding_keys
 from clbench.protocol.splits import Split, split_for
-from clbench.runner.method_loader import LoadedMethod
 
 VALIDATION_SHARE = 0.2
 # Official sets hold a few duplicates: CIFAR-100 has 10 in 10,000.

@@ -12,7 +12,7 @@ import numpy as np
 
 from clbench.errors import DivergedError, RunError
 from clbench.files import write_text
-from clbench.learning import world
+from clbench.learning import distributed
 from clbench.learning.checkpoints import Checkpoints, discard_states
 from clbench.learning.method import Method
 from clbench.learning.rate_sweep import RateSweep
@@ -21,7 +21,7 @@ from clbench.results.metrics import accuracy_matrix, count_per_task, summarise
 from clbench.results.ranking import describe_settings
 from clbench.results.schema import Sweep, Trial
 from clbench.runner.evaluate import logits_for
-from clbench.runner.incremental import IncrementalRun, build_method
+from clbench.runner.loop import Run, build_method
 
 OUTCOME_FILE = "outcome.json"
 
@@ -40,20 +40,20 @@ class Outcome:
     steps_taken: int
 
 
-class TrialRun(IncrementalRun):
+class TrialRun(Run):
     """Trains for its candidates and keeps the state after every task. It is given no test images."""
 
-    def __init__(self, parent: IncrementalRun, candidates: Sequence[Candidate], folder: Path) -> None:
+    def __init__(self, parent: Run, candidates: Sequence[Candidate], folder: Path) -> None:
         self.candidates = candidates
-        job = replace(parent.job, configuration=parent.job.configuration.at(candidates[0]))
+        spec = replace(parent.spec, configuration=parent.spec.configuration.at(candidates[0]))
         checkpoints = Checkpoints(folder, replace(parent.checkpoints.policy, keep=True))
-        super().__init__(job, parent.device, checkpoints, parent.feature_folder, parent.journal)
+        super().__init__(spec, parent.device, checkpoints, parent.feature_folder, parent.journal)
         self.resident_train = parent.resident_train
         assert self.stream.validation is not None
         self.stream = replace(self.stream, test=self.stream.validation)
 
     def _build(self) -> Method:
-        method = build_method(self.job)
+        method = build_method(self.spec)
         if isinstance(method, RateSweep) and len(self.candidates) > 1:
             method._spread([candidate["lr"] for candidate in self.candidates])
         return method
@@ -76,20 +76,20 @@ class TrialRun(IncrementalRun):
         images, tasks = self.stream.test, len(self.split.tasks)
         for candidate in range(len(self.candidates)):
             with self.only(candidate):
-                logits = logits_for(self.lesson(len(self.stages) - 1), images).float().numpy()
+                logits = logits_for(self.context(len(self.stages) - 1), images).float().numpy()
             accuracy = accuracy_matrix(
                 self.split, images.labels, np.tile(self._predict(logits, images.labels), (tasks, 1))
             )
             metrics = summarise(accuracy, count_per_task(self.split, images.labels))
-            yield metrics.score(self.job.setup.benchmark.scenario)
+            yield metrics.score(self.spec.setup.benchmark.scenario)
 
 
-class SweptRun(IncrementalRun):
+class SweptRun(Run):
     """To learn a task is to take the best trial's state after it: there is no refit."""
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        candidates, config = self.job.configuration.candidates(), self.job.config
+        candidates, config = self.spec.configuration.candidates(), self.spec.config
         # Clipping would tie the heads' steps to each other.
         together = isinstance(self.method, RateSweep) and not getattr(config, "clip_norm", 0)
         self._groups = [candidates] if together and "beta" not in candidates[0] else [[c] for c in candidates]
@@ -102,7 +102,7 @@ class SweptRun(IncrementalRun):
 
     def learn_all(self) -> None:
         for number, group in enumerate(self._groups):
-            self._outcomes.append(world.agreed(self._stored_outcome(number)) or self._try(number))
+            self._outcomes.append(distributed.from_main(self._stored_outcome(number)) or self._try(number))
             if len(group) > 1 and self._outcomes[-1].error:
                 # One rate's divergence stopped them all, so each gets a training of its own.
                 self._groups += [[candidate] for candidate in group]
@@ -115,7 +115,7 @@ class SweptRun(IncrementalRun):
         chosen = self._groups[best[0]][best[1]]
         log.info("  chosen on validation images: %s", describe_settings(dict(chosen)))
         self.method = self._placed(
-            build_method(replace(self.job, configuration=self.job.configuration.at(chosen)))
+            build_method(replace(self.spec, configuration=self.spec.configuration.at(chosen)))
         )
         super().learn_all()
 
@@ -172,7 +172,7 @@ class SweptRun(IncrementalRun):
         outcome = self._trial(number).outcome()
         self.journal.write("validation", candidates=self._groups[number], scores=outcome.scores)
         self.journal.trial = None
-        if world.leads():
+        if distributed.is_main():
             write_text(self._folder(number) / OUTCOME_FILE, json.dumps(asdict(outcome)))
         for candidate, score in zip(self._groups[number], outcome.scores, strict=True):
             verdict = "diverged" if score is None else f"{score:.1f}% on validation images"

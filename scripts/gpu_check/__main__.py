@@ -15,7 +15,7 @@ from pathlib import Path
 
 import torch
 
-from clbench.backbones.arithmetic import Arithmetic
+from clbench.backbones.compute_mode import ComputeMode
 from clbench.cores import usable_cores
 from clbench.errors import InputError
 from clbench.runner.environment import choose_device, describe_environment, require_writable
@@ -82,7 +82,7 @@ def carry_out(step: Step, patience: float) -> tuple[str, str]:
 
 
 def machine(device: torch.device) -> list[str]:
-    found = describe_environment(device, "", Arithmetic())
+    found = describe_environment(device, "", ComputeMode())
     lines = [f"Device: {found.hardware} ({device}), {usable_cores()} cores, {platform.system()}"]
     if device.type == "cuda":
         card = torch.cuda.get_device_properties(device)

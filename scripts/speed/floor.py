@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from workload import seconds_of
 
-from clbench.backbones.arithmetic import Arithmetic
-from clbench.runner.job import Job
+from clbench.backbones.compute_mode import ComputeMode
+from clbench.runner.spec import RunSpec
 
 LAYOUTS = {"contiguous": torch.contiguous_format, "channels-last": torch.channels_last}
 INFERENCE_BATCHES = (64, 256)
@@ -24,13 +24,15 @@ class Floor:
 
 
 def measure_floor(
-    job: Job, device: torch.device, arithmetic: Arithmetic, trained: int, inferred: int
+    spec: RunSpec, device: torch.device, compute_mode: ComputeMode, trained: int, inferred: int
 ) -> Floor:
     """At the run's own precision and compilation, and in whichever layout and batch size is fastest."""
-    batch_size = job.configuration.plain()["batch_size"]
-    to_train = {name: _Passes(job, device, arithmetic, name, batch_size, training=True) for name in LAYOUTS}
+    batch_size = spec.configuration.plain()["batch_size"]
+    to_train = {
+        name: _Passes(spec, device, compute_mode, name, batch_size, training=True) for name in LAYOUTS
+    }
     to_infer = {
-        f"{name} in batches of {size}": _Passes(job, device, arithmetic, name, size, training=False)
+        f"{name} in batches of {size}": _Passes(spec, device, compute_mode, name, size, training=False)
         for name, size in product(LAYOUTS, INFERENCE_BATCHES)
     }
     training, inference = (min(kind, key=lambda name: kind[name].trial()) for kind in (to_train, to_infer))
@@ -44,23 +46,23 @@ def measure_floor(
 class _Passes:
     def __init__(
         self,
-        job: Job,
+        spec: RunSpec,
         device: torch.device,
-        arithmetic: Arithmetic,
+        compute_mode: ComputeMode,
         layout: str,
         batch_size: int,
         *,
         training: bool,
     ) -> None:
-        backbone, size = job.build_backbone(), job.setup.pipeline.size
+        backbone, size = spec.build_backbone(), spec.setup.pipeline.size
         backbone.freeze_batchnorm_statistics()
         self.net: nn.Module = backbone.train(training).net.to(device, memory_format=LAYOUTS[layout])
-        if arithmetic.may_compile and training:
+        if compute_mode.may_compile and training:
             self.net.compile()
         self.images = torch.randn(batch_size, 3, size, size, device=device).contiguous(
             memory_format=LAYOUTS[layout]
         )
-        self.device, self.arithmetic, self.training = device, arithmetic, training
+        self.device, self.compute_mode, self.training = device, compute_mode, training
 
     def trial(self) -> float:
         self.seconds(2 * len(self.images))
@@ -72,12 +74,12 @@ class _Passes:
 
     def _run(self, steps: int) -> None:
         if not self.training:
-            with torch.no_grad(), self.arithmetic.autocast():
+            with torch.no_grad(), self.compute_mode.autocast():
                 for _ in range(steps):
                     self.net(self.images)
             return
         for _ in range(steps):
-            with self.arithmetic.autocast():
+            with self.compute_mode.autocast():
                 features: Tensor = self.net(self.images)
             features.float().square().mean().backward()
             self.net.zero_grad()

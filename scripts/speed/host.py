@@ -27,7 +27,7 @@ from clbench.cli.output import print_table
 from clbench.learning.checkpoints import Checkpoints, SnapshotPolicy
 from clbench.learning.task import Task
 from clbench.runner.environment import choose_device
-from clbench.runner.incremental import IncrementalRun
+from clbench.runner.loop import Run
 from clbench.runner.plan import Workplace, prepare
 from clbench.runner.request import Target
 
@@ -128,9 +128,9 @@ def _task(data: Path, augmentation: str, device: torch.device) -> Task:
     overrides = {"image_size": 224, "augmentation": augmentation, "min_crop_area": 0.08, "train_crop": 0.7467}
     target = Target(data=data, tasks=1, backbone="tiny-resnet", overrides=overrides)
     plan = prepare("slow-learner", target, Workplace(data.parent, data.parent / "runs", "cpu"))
-    job = plan.add(plan.setups[0], plan.methods[0], {}, 1993)
-    run = IncrementalRun(job, device, Checkpoints(data.parent / "runs", SnapshotPolicy()), data.parent)
-    return Task(run.lesson(0), run.stream.train, run.split.arrival(run.stream.train.labels))
+    spec = plan.add(plan.setups[0], plan.methods[0], {}, 1993)
+    run = Run(spec, device, Checkpoints(data.parent / "runs", SnapshotPolicy()), data.parent)
+    return Task(run.context(0), run.stream.train, run.split.arrival(run.stream.train.labels))
 
 
 def _time_all(folder: Path, device: torch.device) -> dict[str, float]:

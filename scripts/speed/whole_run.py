@@ -14,7 +14,7 @@ from workload import benchmark_for, seconds_of
 import clbench
 from clbench.cli.output import print_table
 from clbench.protocol.execution import Execution
-from clbench.runner.hardware import choose_arithmetic, tuned_for
+from clbench.runner.hardware import choose_compute_mode, tuned_for
 from clbench.runner.plan import Workplace, prepare
 from clbench.runner.request import Target
 
@@ -41,7 +41,7 @@ def _measure_once(options: Namespace, folder: Path) -> float:
     benchmark, root = benchmark_for(options, folder), options.data_root or folder
     execution = Execution(precision=options.precision, compile=options.compile)
     plan = prepare("slca", Target(benchmark=benchmark), Workplace(root, folder / "runs", options.device))
-    job, device = plan.add(plan.setups[0], plan.methods[0], {}, SEED), plan.device
+    spec, device = plan.add(plan.setups[0], plan.methods[0], {}, SEED), plan.device
     # Decodes the images, so that the timed command finds the data cache warm.
     plan.check()
 
@@ -60,11 +60,11 @@ def _measure_once(options: Namespace, folder: Path) -> float:
     result = clbench.read_result(next((folder / "runs").rglob("result.json")))
     cost, where = result.cost, result.environment
 
-    weights = sum(parameter.numel() for parameter in job.build_backbone().parameters())
-    arithmetic = choose_arithmetic(execution, device, weights, cost.train_images)
+    weights = sum(parameter.numel() for parameter in spec.build_backbone().parameters())
+    compute_mode = choose_compute_mode(execution, device, weights, cost.train_images)
     with tuned_for(device, execution):
-        floor = measure_floor(job, device, arithmetic, cost.train_images, cost.inference_images)
-    of_features = len(job.stream.train) / cost.inference_images
+        floor = measure_floor(spec, device, compute_mode, cost.train_images, cost.inference_images)
+    of_features = len(spec.stream.train) / cost.inference_images
     columns = {
         "clbench": {name: cost.phases.get(name, 0.0) for name in PHASES},
         "Floor": {
@@ -74,7 +74,7 @@ def _measure_once(options: Namespace, folder: Path) -> float:
         },
     }
     if not options.skip_plain:
-        columns["Plain loop"] = PlainLoop(job, device).run(folder)
+        columns["Plain loop"] = PlainLoop(spec, device).run(folder)
     totals = {name: sum(phases.values()) for name, phases in columns.items()}
     rest, totals["clbench"] = whole - totals["clbench"], whole
 

@@ -154,7 +154,7 @@ def test_ranpacs_first_phase_passes(cli):
 
 
 @pytest.mark.parametrize(
-    ("source", "rule", "lesson"),
+    ("source", "rule", "context"),
     [
         (VOTES, rules.BATCH, "make every choice per image"),
         (VOTES_ON_PROMPTS, rules.BATCH, "no vote"),
@@ -176,12 +176,12 @@ def test_ranpacs_first_phase_passes(cli):
     ],
     ids=lambda value: "" if "\n" in value else value[:20],
 )
-def test_a_wrong_plugin_is_caught_and_taught(source, rule, lesson, tmp_path):
+def test_a_wrong_plugin_is_caught_and_taught(source, rule, context, tmp_path):
     (failure,) = [
         f for f in clbench.check(write(tmp_path / "wrong.py", HEADER + source)) if f.outcome == "failed"
     ]
     assert failure.rule == rule
-    assert re.search(lesson, failure.advice)
+    assert re.search(context, failure.advice)
 
 
 def test_constants_logs_and_a_passing_memory_are_no_breach(tmp_path):

@@ -2,9 +2,9 @@ import pytest
 
 import clbench
 from clbench.data.dataset import Dataset
+from clbench.plugins.registry import built_in_folder
 from clbench.results.store import find_results
 from clbench.results.tuning import logs_in
-from clbench.runner.method_registry import built_in_folder
 
 
 def tune(lab, method="finetune", **options):

@@ -139,7 +139,7 @@ def test_an_adapter_outside_the_backbone_is_never_scored_on_stale_features(lab, 
         with torch.no_grad():
             run.method.adapter.bias += torch.linspace(0, 1, 32)
             fresh = run.method.eval()(held_out_inputs(run))
-        torch.testing.assert_close(logits_for(run.lesson(0), run.stream.test), fresh)
+        torch.testing.assert_close(logits_for(run.context(0), run.stream.test), fresh)
 
 
 def test_a_hooked_adapter_scores_the_same_with_and_without_its_own_embed(lab):

@@ -60,7 +60,7 @@ def test_an_edited_copy_cannot_pose_as_a_built_in_benchmark(lab):
 
 def test_runs_of_another_engine_are_neither_reused_nor_averaged(lab, monkeypatch):
     lab.run("ncm", reference=True)
-    monkeypatch.setattr("clbench.runner.job.ENGINE_VERSION", 0)
+    monkeypatch.setattr("clbench.runner.spec.ENGINE_VERSION", 0)
     (ranking,) = lab.run("ncm", seeds=1996, reference=True).rankings
     assert (ranking.entries[0].seeds, ranking.reference.runs[0].engine_version) == ((1996,), 0)
 

@@ -4,7 +4,7 @@ import pytest
 
 import clbench
 from clbench import InputError
-from clbench.runner.method_loader import load_method
+from clbench.plugins.loader import load_method
 from support.runs import TINY_TOML, write
 
 WORKING = '''"""Means, again."""

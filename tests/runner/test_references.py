@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import clbench
-from clbench.api.slurm import _levels
+from clbench.launch.slurm import _levels
 from clbench.learning.stepping import Stepper
-from clbench.runner import estimate, outline
+from clbench.runner import estimate, overview
 from clbench.runner.plan import Workplace, add_references, prepare
 from clbench.runner.request import Target
 from support.runs import TINY_TOML, write
@@ -80,8 +80,8 @@ def test_splits_in_one_plan_count_and_submit_their_training_once(lab):
     other = Target(benchmark=lab.benchmark, overrides=OTHER_SPLIT)
     plan.setups += prepare("ncm", other, plan.workplace).setups
     add_references(plan)
-    assert [run.train_images for run in outline.outline(plan).runs] == [8 * 60, 0]
-    assert _levels(plan.jobs) == [[tuple(job.id for job in plan.jobs)]]
+    assert [run.train_images for run in overview.overview(plan).runs] == [8 * 60, 0]
+    assert _levels(plan.specs) == [[tuple(spec.id for spec in plan.specs)]]
 
 
 def test_a_long_plan_gives_the_time_of_methods_and_references_apart(lab, monkeypatch):
@@ -99,7 +99,7 @@ def test_a_long_plan_gives_the_time_of_methods_and_references_apart(lab, monkeyp
 
 
 def test_timing_a_backbone_leaves_the_generators_alone(lab):
-    setup = lab.start("slca").job.setup
+    setup = lab.start("slca").spec.setup
     before = torch.get_rng_state()
     training, inference = estimate.seconds_per_image(setup, torch.device("cpu"))
     assert 0 < inference < training < 1

@@ -11,7 +11,7 @@ import clbench
 from clbench import InputError, Method, RunError, Settings
 from clbench.backbones.locate import locate_backbone
 from clbench.data.dataset import Dataset
-from clbench.runner.method_loader import load_method
+from clbench.plugins.loader import load_method
 from support.datasets import write_class_folders
 from support.runs import write
 

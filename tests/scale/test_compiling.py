@@ -8,8 +8,8 @@ from functorch.compile import make_boxed_func
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 
-from clbench.backbones import arithmetic
-from clbench.runner import hardware, incremental
+from clbench.backbones import compute_mode
+from clbench.runner import hardware, loop
 from support.runs import final_state, write
 
 
@@ -19,18 +19,18 @@ def compile_with(monkeypatch):
     monkeypatch.setattr(hardware, "can_compile", lambda _: True)
 
     def eagerly_chosen(execution, *others):
-        chosen = hardware.choose_arithmetic(execution, *others)
+        chosen = hardware.choose_compute_mode(execution, *others)
         chosen.may_compile = execution.compile != "off"
         return chosen
 
     def compile_with(backend):
-        compiled = torch.compile(arithmetic._call, dynamic=False, backend=backend)
-        monkeypatch.setattr(arithmetic, "_compiled_call", lambda: compiled)
+        compiled = torch.compile(compute_mode._call, dynamic=False, backend=backend)
+        monkeypatch.setattr(compute_mode, "_compiled_call", lambda: compiled)
 
-    monkeypatch.setattr(incremental, "choose_arithmetic", eagerly_chosen)
+    monkeypatch.setattr(loop, "choose_compute_mode", eagerly_chosen)
     yield compile_with
     torch.compiler.reset()
-    arithmetic._warn_once.cache_clear()
+    compute_mode._warn_once.cache_clear()
 
 
 def no_headers(*_):
@@ -40,9 +40,9 @@ def no_headers(*_):
 def test_the_backbone_is_compiled_once_for_all_tasks(lab, monkeypatch):
     graphs = []
     compiled = torch.compile(
-        arithmetic._call, dynamic=False, backend=lambda graph, _: graphs.append(graph) or graph.forward
+        compute_mode._call, dynamic=False, backend=lambda graph, _: graphs.append(graph) or graph.forward
     )
-    monkeypatch.setattr(arithmetic, "_compiled_call", lambda: compiled)
+    monkeypatch.setattr(compute_mode, "_compiled_call", lambda: compiled)
     monkeypatch.setattr(hardware, "can_compile", lambda _: True)
     eager, fast = (
         lab.run("slca", compile=mode, out=lab.folder / mode, keep_checkpoints=True) for mode in ("off", "on")
@@ -54,7 +54,7 @@ def test_the_backbone_is_compiled_once_for_all_tasks(lab, monkeypatch):
 
 def test_a_hook_that_is_added_after_compiling_takes_effect(monkeypatch):
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
-    net, call = nn.Sequential(nn.Linear(2, 2)), arithmetic._compiled_call.__wrapped__()
+    net, call = nn.Sequential(nn.Linear(2, 2)), compute_mode._compiled_call.__wrapped__()
     call(net, torch.ones(2))
     net[0].register_forward_hook(lambda _, __, output: output * 0 + 7)
     assert call(net, torch.ones(2)).tolist() == [7, 7]

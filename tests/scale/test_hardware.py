@@ -7,7 +7,7 @@ import textwrap
 import pytest
 import torch
 
-from clbench.backbones.arithmetic import Arithmetic
+from clbench.backbones.compute_mode import ComputeMode
 from clbench.backbones.tiny import tiny_resnet
 from clbench.learning.transforms import Transform
 from clbench.protocol.benchmark import Pipeline
@@ -49,7 +49,7 @@ def test_tf32_is_off_within_a_run_and_as_it_was_after_it_however_it_was_set():
 @pytest.mark.parametrize(("device", "channels_last"), [("cuda", True), ("cpu", True), ("mps", False)])
 def test_nothing_is_channels_last_on_mps(device, channels_last):
     net, transform = tiny_resnet(8), Transform(Pipeline(mean=(0, 0, 0), std=(1, 1, 1)), torch.device("cpu"))
-    prepare_network(net, Arithmetic(device))
+    prepare_network(net, ComputeMode(device))
     transform.device = torch.device(device)
     tensors = net[0].conv.weight, transform.normalised(torch.zeros(2, 3, 8, 8))
     assert [tensor.is_contiguous() for tensor in tensors] == [not channels_last] * 2

@@ -123,21 +123,21 @@ def test_batchnorm_over_two_cuda_processes_is_that_of_the_whole_batch(tmp_path):
     """Through gloo, which lets two processes share one GPU."""
     script = """
         import copy, torch
-        from clbench.learning import world
+        from clbench.learning import distributed
         from clbench.learning.shared_batchnorm import SharedBatchNorm
 
-        with world.joined(torch.device("cpu")):
+        with distributed.joined(torch.device("cpu")):
             torch.manual_seed(0)
             images, targets = torch.randn(2, 7, 4, 3, 3).cuda()
             whole = torch.nn.Sequential(torch.nn.Conv2d(4, 4, 1), torch.nn.BatchNorm2d(4)).cuda()
-            part, own = copy.deepcopy(whole), slice(0, 3) if world.leads() else slice(3, 7)
+            part, own = copy.deepcopy(whole), slice(0, 3) if distributed.is_main() else slice(3, 7)
             (whole(images) * targets).sum().backward()
             with SharedBatchNorm():
                 (part(images[own]) * targets[own]).sum().backward()
             close = dict(atol=1e-2, rtol=1e-2)
             torch.testing.assert_close(part.state_dict(), whole.state_dict(), **close)
             for ours, theirs in zip(part.parameters(), whole.parameters()):
-                torch.testing.assert_close(world.summed(ours.grad), theirs.grad, **close)
+                torch.testing.assert_close(distributed.summed(ours.grad), theirs.grad, **close)
     """
     done = torchrun(tmp_path, write(tmp_path / "script.py", script))
     assert done.returncode == 0, done.stderr

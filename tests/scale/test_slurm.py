@@ -9,8 +9,8 @@ import time
 import pytest
 
 import clbench
-from clbench.api.slurm import _typed
 from clbench.files import file_digest
+from clbench.launch.slurm import _typed
 from support.runs import write
 
 needs_slurm = pytest.mark.skipif(

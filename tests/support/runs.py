@@ -10,7 +10,7 @@ import clbench
 from clbench.learning.checkpoints import Checkpoints, SnapshotPolicy
 from clbench.learning.state import digest, load_tree, tensors_in
 from clbench.learning.task import Task
-from clbench.runner.incremental import IncrementalRun
+from clbench.runner.loop import Run
 from clbench.runner.plan import Workplace, prepare
 from clbench.runner.request import Target
 
@@ -99,9 +99,9 @@ class Lab:
         settings = {key.replace("__", "."): value for key, value in settings.items()}
         target = Target(benchmark=self.benchmark, backbone=backbone, overrides=overrides or {})
         plan = prepare(method, target, Workplace(self.folder, self.out, device), [settings])
-        job = plan.add(plan.setups[0], plan.methods[0], settings, seed)
+        spec = plan.add(plan.setups[0], plan.methods[0], settings, seed)
         checkpoints = Checkpoints(self.folder / f"checkpoints-{next(self._numbers)}", SnapshotPolicy())
-        return IncrementalRun(job, plan.device, checkpoints, self.folder / "features")
+        return Run(spec, plan.device, checkpoints, self.folder / "features")
 
     def trained(self, method, tasks=None, **options):
         run = self.start(method, **options)
@@ -113,7 +113,7 @@ class Lab:
 def open_task(run, index):
     """The task as `learn` would get it."""
     images = run.stream.train.of_classes(run.split.official(run.stages[index]))
-    return Task(run.lesson(index), images, run.split.arrival(images.labels))
+    return Task(run.context(index), images, run.split.arrival(images.labels))
 
 
 def batch_of(task, size=8):

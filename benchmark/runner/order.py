@@ -8,16 +8,16 @@ from typing import Any
 
 from clbench.errors import InputError
 from clbench.interrupts import terminating_on
-from clbench.learning import world
+from clbench.learning import distributed
 from clbench.learning.checkpoints import SnapshotPolicy
+from clbench.plugins.loader import MethodName
 from clbench.results.schema import Result, TuningLog
 from clbench.runner import preflight
 from clbench.runner.environment import now
 from clbench.runner.execute import Executor, known_tuning_logs
-from clbench.runner.job import Job
-from clbench.runner.method_loader import MethodName
 from clbench.runner.plan import Plan, Workplace, add_references, prepare
 from clbench.runner.request import Problems, Target, check_setting_keys
+from clbench.runner.spec import RunSpec
 
 
 @dataclass(frozen=True)
@@ -49,17 +49,17 @@ class Order:
                 plan.add_all(setup, configured, seed)
         if self.reference:
             add_references(plan)
-        if world.under_torchrun():
-            preflight.check_data_parallel(plan.jobs)
+        if distributed.under_torchrun():
+            preflight.check_data_parallel(plan.specs)
         return plan
 
     def carry_out(
-        self, plan: Plan, jobs: Sequence[Job], signals: Collection[int] = (signal.SIGTERM,)
+        self, plan: Plan, specs: Sequence[RunSpec], signals: Collection[int] = (signal.SIGTERM,)
     ) -> list[Result]:
         logs = [*filter(None, [self.tuned]), *known_tuning_logs(self.workplace.out)]
         executor = Executor(plan.device, self.command, self.snapshots, logs, self.tensorboard, self.placed_at)
-        with terminating_on(*signals), world.joined(plan.device):
-            return executor.run_all(jobs)
+        with terminating_on(*signals), distributed.joined(plan.device):
+            return executor.run_all(specs)
 
     def require_portable(self, option: str) -> None:
         methods = [self.methods] if isinstance(self.methods, str | Path | type) else self.methods

@@ -21,7 +21,7 @@ State = Literal["done", "running", "interrupted", "failed", "waiting"]
 log = logging.getLogger(__name__)
 
 
-class Cell(Record):
+class RunStatus(Record):
     id: str
     benchmark: str
     backbone: str
@@ -35,7 +35,10 @@ class Cell(Record):
     error: str | None = None
 
 
-_CELLS = TypeAdapter(list[Cell])
+Cell = RunStatus
+"""Its released name."""
+
+_STATUSES = TypeAdapter(list[RunStatus])
 
 
 def try_to_lock(out: Path, run_id: str, held: ExitStack) -> bool:
@@ -48,32 +51,32 @@ def try_to_lock(out: Path, run_id: str, held: ExitStack) -> bool:
     return True
 
 
-def record_plan(out: Path, cells: Sequence[Cell]) -> None:
-    name = fingerprint(sorted(cell.id for cell in cells))[:16]
-    write_text(out / _PLANS / f"{name}.json", _CELLS.dump_json(list(cells), exclude_defaults=True).decode())
+def record_plan(out: Path, runs: Sequence[RunStatus]) -> None:
+    name = fingerprint(sorted(run.id for run in runs))[:16]
+    write_text(out / _PLANS / f"{name}.json", _STATUSES.dump_json(list(runs), exclude_defaults=True).decode())
 
 
-def read_board(out: Path) -> list[Cell]:
-    cells: dict[str, Cell] = {}
+def read_statuses(out: Path) -> list[RunStatus]:
+    runs: dict[str, RunStatus] = {}
     for path in sorted((out / _PLANS).glob("*.json"), key=lambda path: path.stat().st_mtime_ns):
         try:
-            cells |= {cell.id: cell for cell in _CELLS.validate_json(path.read_bytes())}
+            runs |= {run.id: run for run in _STATUSES.validate_json(path.read_bytes())}
         except (OSError, ValidationError):
             log.warning("%s is damaged, so its runs are not shown. Repeating their command mends it.", path)
-    return [_as_it_stands(cell, out) for cell in cells.values()]
+    return [_as_it_stands(run, out) for run in runs.values()]
 
 
-def _as_it_stands(cell: Cell, out: Path) -> Cell:
-    folder = out / cell.folder
+def _as_it_stands(run: RunStatus, out: Path) -> RunStatus:
+    folder = out / run.folder
     # In this order, a run that ends meanwhile shows as running or as done, never as interrupted.
-    running, begun = _is_held(out, cell.id), (folder / CHECKPOINTS_FOLDER).exists()
+    running, begun = _is_held(out, run.id), (folder / CHECKPOINTS_FOLDER).exists()
     with suppress(InputError):
         result = read_result(folder / RESULT_FILE)
         if result.status == "complete":
-            return cell.model_copy(update={"state": "done", "score": result.score})
+            return run.model_copy(update={"state": "done", "score": result.score})
         if not running:
-            return cell.model_copy(update={"state": "failed", "error": result.error})
-    return cell.model_copy(update={"state": "running" if running else "interrupted" if begun else "waiting"})
+            return run.model_copy(update={"state": "failed", "error": result.error})
+    return run.model_copy(update={"state": "running" if running else "interrupted" if begun else "waiting"})
 
 
 def _is_held(out: Path, run_id: str) -> bool:

@@ -2,26 +2,33 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import Any
 from weakref import WeakSet
 
 from clbench.data.images import ImageSet, Indices
 from clbench.errors import RunError
 from clbench.learning.checkpoints import Checkpoints
+from clbench.learning.classifier import Classifier
 from clbench.learning.device_images import ResidentImages
 from clbench.learning.frozen import FeatureCache
 from clbench.learning.journal import Journal
 from clbench.learning.meter import Meter
-from clbench.learning.method import Method
 from clbench.learning.transforms import Transform
-
-if TYPE_CHECKING:
-    from clbench.learning.memory import Memory, Offers
 
 
 @dataclass
-class Lesson:
-    method: Method
+class Offers:
+    """What the parts of one batch have offered to a Memory."""
+
+    made: dict[int, int] = field(default_factory=dict)
+    """For each part, the images of all its calls, counted for the whole batch."""
+    taken: dict[int, tuple[int, dict[str, Any]]] = field(default_factory=dict)
+    """By an image's turn: its place in the memory, and its slot."""
+
+
+@dataclass
+class TaskContext:
+    method: Classifier
     seed: int
     index: int
     classes: range
@@ -33,9 +40,9 @@ class Lesson:
     resident: ResidentImages
     """The run's training images, where they stay on the device."""
     micro_batch: int | None = None
-    offers: dict["Memory", "Offers"] = field(default_factory=dict)
+    offers: dict[Any, Offers] = field(default_factory=dict)
     """What waits to enter each memory until all parts of the batch are done."""
-    filled_memories: WeakSet["Memory"] = field(default_factory=WeakSet)
+    filled_memories: WeakSet[Any] = field(default_factory=WeakSet)
     history: Sequence[tuple[ImageSet, Indices]] | None = None
     """The images and labels of each earlier task, for a method that has declared Need.HISTORY."""
     history_bytes: int = 0

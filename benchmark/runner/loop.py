@@ -9,12 +9,12 @@ import torch
 
 from clbench.data.images import ImageSet, Indices
 from clbench.files import fingerprint
-from clbench.learning import world
+from clbench.learning import distributed
 from clbench.learning.checkpoints import Checkpoints, load_checkpoint
+from clbench.learning.context import TaskContext
 from clbench.learning.device_images import ResidentImages
 from clbench.learning.frozen import FeatureCache
 from clbench.learning.journal import Journal
-from clbench.learning.lesson import Lesson
 from clbench.learning.meter import Meter
 from clbench.learning.method import Method, Need
 from clbench.learning.randomness import random_at, seed_globals
@@ -27,41 +27,41 @@ from clbench.results.store import NOT_SEEN, write_predictions
 from clbench.runner.advice import advise_on_head
 from clbench.runner.environment import peak_memory
 from clbench.runner.evaluate import is_batch_independent, logits_for, predict
-from clbench.runner.hardware import choose_arithmetic, prepare_network
-from clbench.runner.job import Job
+from clbench.runner.hardware import choose_compute_mode, prepare_network
 from clbench.runner.memory_limits import images_in_memory
+from clbench.runner.spec import RunSpec
 
 BATCH_CHECK_IMAGES = 16
 
 log = logging.getLogger(__name__)
 
 
-def build_method(job: Job, *, rehearsal: bool = False) -> Method:
-    seed_globals(job.seed, "backbone")
-    backbone = job.build_backbone(rehearsal=rehearsal)
-    seed_globals(job.seed, "method")
-    return job.method.cls(backbone, job.config)
+def build_method(spec: RunSpec, *, rehearsal: bool = False) -> Method:
+    seed_globals(spec.seed, "backbone")
+    backbone = spec.build_backbone(rehearsal=rehearsal)
+    seed_globals(spec.seed, "method")
+    return spec.method.cls(backbone, spec.config)
 
 
-def stages_of(job: Job) -> list[range]:
+def stages_of(spec: RunSpec) -> list[range]:
     """The classes of each call of `learn`."""
-    split = job.stream.split
-    return [range(len(split.class_order))] if job.method.cls.sees == "all" else split.tasks
+    split = spec.stream.split
+    return [range(len(split.class_order))] if spec.method.cls.sees == "all" else split.tasks
 
 
-class IncrementalRun:
+class Run:
     def __init__(
         self,
-        job: Job,
+        spec: RunSpec,
         device: torch.device,
         checkpoints: Checkpoints,
         feature_folder: Path,
         journal: Journal | None = None,
     ) -> None:
         self.feature_folder, self.journal = feature_folder, journal or Journal()
-        self.job, self.device, self.checkpoints = job, device, checkpoints
-        self.stream, self.split = job.stream, job.stream.split
-        self.transform = Transform(job.setup.pipeline, device)
+        self.spec, self.device, self.checkpoints = spec, device, checkpoints
+        self.stream, self.split = spec.stream, spec.stream.split
+        self.transform = Transform(spec.setup.pipeline, device)
         self.resident_train = ResidentImages(self.stream.train, device)
         self.resident_test = ResidentImages(self.stream.test, device)
         self.shared_network: Path | None = None
@@ -70,10 +70,10 @@ class IncrementalRun:
         self._start_afresh()
 
     def _stages(self) -> list[range]:
-        return stages_of(self.job)
+        return stages_of(self.spec)
 
     def _build(self) -> Method:
-        return build_method(self.job)
+        return build_method(self.spec)
 
     def _start_afresh(self) -> None:
         self.meter = Meter()
@@ -82,9 +82,9 @@ class IncrementalRun:
             self.feature_folder,
             self.transform,
             self.meter,
-            fingerprint([self.job.method.fingerprint, self.job.configuration.plain()]),
+            fingerprint([self.spec.method.fingerprint, self.spec.configuration.plain()]),
             None if self.method.trains_backbone else digest(self.method.backbone.state_dict()),
-            self.job.setup.execution.micro_batch,
+            self.spec.setup.execution.micro_batch,
         )
         self.predictions: list[torch.Tensor] = []
         """After each task, the official label predicted for each test image."""
@@ -93,17 +93,19 @@ class IncrementalRun:
     def _placed(self, method: Method) -> Method:
         """On the device, in its layout and at its precision."""
         weights = sum(parameter.numel() for parameter in method.backbone.parameters())
-        arithmetic = choose_arithmetic(self.job.setup.execution, self.device, weights, self._planned_images())
-        prepare_network(method.to(self.device), arithmetic)
+        compute_mode = choose_compute_mode(
+            self.spec.setup.execution, self.device, weights, self._planned_images()
+        )
+        prepare_network(method.to(self.device), compute_mode)
         return method
 
     def _planned_images(self) -> int:
-        return len(self.stream.train) * getattr(self.job.config, "epochs", 0)
+        return len(self.stream.train) * getattr(self.spec.config, "epochs", 0)
 
     def run(self) -> bool:
         """Learn and score the remaining tasks, and return the outcome of the batch check."""
         self.learn_all()
-        mixed = random_at(self.job.seed, "batch check").permutation(len(self.stream.test))
+        mixed = random_at(self.spec.seed, "batch check").permutation(len(self.stream.test))
         images = self.transform.plain(self.stream.test.read(mixed[:BATCH_CHECK_IMAGES]))
         with self.meter.phase("evaluation"):
             return is_batch_independent(self.method, images)
@@ -113,7 +115,7 @@ class IncrementalRun:
             self.resume()
             self.learn_remaining()
         except StateError as error:
-            log.warning("%s cannot resume, so it starts again. %s", self.job.title, error)
+            log.warning("%s cannot resume, so it starts again. %s", self.spec.title, error)
             self.checkpoints.discard_states()
             self._start_afresh()
             self.learn_remaining()
@@ -122,11 +124,11 @@ class IncrementalRun:
         """This run's part of its result."""
         predictions = np.array([row.numpy() for row in self.predictions])
         accuracy = accuracy_matrix(self.split, self.stream.test.labels, predictions)
-        metrics = summarise(accuracy, self.job.identity.test_counts) if complete else None
+        metrics = summarise(accuracy, self.spec.identity.test_counts) if complete else None
         return {"accuracy": accuracy, "metrics": metrics}
 
     def write_outputs(self) -> None:
-        write_predictions(self.job.folder, self.stream.test.labels, torch.stack(self.predictions).numpy())
+        write_predictions(self.spec.folder, self.stream.test.labels, torch.stack(self.predictions).numpy())
 
     @property
     def steps_taken(self) -> int:
@@ -141,7 +143,7 @@ class IncrementalRun:
             self.predictions, self.stages_done = saved["predictions"], saved["stages_done"]
 
     def learn_remaining(self) -> None:
-        with progress_bar(self.job.title, len(self.stages), self.stages_done) as advance:
+        with progress_bar(self.spec.title, len(self.stages), self.stages_done) as advance:
             for index in range(self.stages_done, len(self.stages)):
                 self._learn_or_reuse(index)
                 self.score(index)
@@ -156,18 +158,18 @@ class IncrementalRun:
             self.meter.restore(saved["meter"])
             return
         self.learn(index)
-        if self.shared_network and world.leads():
+        if self.shared_network and distributed.is_main():
             self._note_peak_memory()
             content = {"method": capture(self.method), "meter": self.meter.state()}
-            save_tree(self.shared_network, content | {"trained_for": self.job.setup.benchmark.name})
+            save_tree(self.shared_network, content | {"trained_for": self.spec.setup.benchmark.name})
 
     def share_training(self, folder: Path) -> None:
         self.shared_network = folder / "network.safetensors"
 
-    def lesson(self, index: int) -> Lesson:
-        return Lesson(
+    def context(self, index: int) -> TaskContext:
+        return TaskContext(
             method=self.method,
-            seed=self.job.seed,
+            seed=self.spec.seed,
             index=index,
             classes=self.stages[index],
             transform=self.transform,
@@ -176,47 +178,47 @@ class IncrementalRun:
             feature_cache=self.features,
             journal=self.journal,
             resident=self.resident_train,
-            micro_batch=self.job.setup.execution.micro_batch,
+            micro_batch=self.spec.setup.execution.micro_batch,
         )
 
-    def _visible(self, lesson: Lesson) -> range:
-        return range(lesson.classes.stop) if self.job.method.cls.sees == "earlier" else lesson.classes
+    def _visible(self, context: TaskContext) -> range:
+        return range(context.classes.stop) if self.spec.method.cls.sees == "earlier" else context.classes
 
     def _training_images(self, classes: range) -> tuple[ImageSet, Indices]:
         images = self.stream.train.of_classes(self.split.official(classes))
         return images, self.split.arrival(images.labels)
 
     def learn(self, index: int) -> None:
-        lesson = self.lesson(index)
+        context = self.context(index)
         if Need.HISTORY in self.method.needs:
-            lesson.history = list(map(self._training_images, self.stages[:index]))
-        seed_globals(self.job.seed, index, "learn")
+            context.history = list(map(self._training_images, self.stages[:index]))
+        seed_globals(self.spec.seed, index, "learn")
         self.method.train()
         try:
             with self.meter.watching(), self.meter.phase("method"):
-                self.method.learn(Task(lesson, *self._training_images(self._visible(lesson))))
+                self.method.learn(Task(context, *self._training_images(self._visible(context))))
         except (IndexError, RuntimeError) as error:
-            advise_on_head(error, self.method, lesson.classes)
+            advise_on_head(error, self.method, context.classes)
             raise
         finally:
-            lesson.closed = True
+            context.closed = True
         self.method.zero_grad()
         counts = self.meter.counts
-        counts.state_bytes = max(counts.state_bytes, state_bytes(self.method) + lesson.history_bytes)
-        recalled = len(self._training_images(range(lesson.classes.stop))[0]) if lesson.history_bytes else 0
-        kept = images_in_memory(lesson, self.job.configuration.plain().get("memory_size", 0))
+        counts.state_bytes = max(counts.state_bytes, state_bytes(self.method) + context.history_bytes)
+        recalled = len(self._training_images(range(context.classes.stop))[0]) if context.history_bytes else 0
+        kept = images_in_memory(context, self.spec.configuration.plain().get("memory_size", 0))
         counts.memory_images = max(counts.memory_images, kept + recalled)
         if index == len(self.stages) - 1:
             self.features.require_unchanged(self.method.backbone)
 
     def score(self, index: int) -> None:
         """A method that saw all tasks at once is scored after each, with the later classes left out."""
-        lesson, test = self.lesson(index), self.stream.test
+        context, test = self.context(index), self.stream.test
         arrival = self.split.arrival(test.labels)
-        seen = arrival < lesson.classes.stop
-        logits = logits_for(lesson, test.select(seen), self.resident_test).float().numpy()
+        seen = arrival < context.classes.stop
+        logits = logits_for(context, test.select(seen), self.resident_test).float().numpy()
         for classes in self.split.tasks:
-            if classes.start in lesson.classes:
+            if classes.start in context.classes:
                 row, arrived = np.full(len(test), NOT_SEEN), arrival < classes.stop
                 row[arrived] = self._predict(logits[arrived[seen], : classes.stop], test.labels[arrived])
                 self.predictions.append(torch.from_numpy(row))
@@ -227,7 +229,7 @@ class IncrementalRun:
         log.info("  after task %d of %d: %.1f%%", len(self.predictions), len(self.split.tasks), accuracy)
 
     def _predict(self, logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
-        task_known = self.job.setup.benchmark.scenario == "task-incremental"
+        task_known = self.spec.setup.benchmark.scenario == "task-incremental"
         return predict(logits, labels, self.split, task_known=task_known)
 
     def save(self, index: int) -> None:

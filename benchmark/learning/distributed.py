@@ -26,7 +26,7 @@ def under_torchrun() -> bool:
 
 
 def follows_under_torchrun() -> bool:
-    """Unlike `leads`, this is known before and after the processes are joined."""
+    """Unlike `is_main`, this is known before and after the processes are joined."""
     return under_torchrun() and os.environ["RANK"] != "0"
 
 
@@ -50,7 +50,7 @@ def rank() -> int:
     return _Membership.rank
 
 
-def leads() -> bool:
+def is_main() -> bool:
     """The first process alone writes files."""
     return rank() == 0
 
@@ -92,7 +92,7 @@ def barrier() -> None:
         dist.barrier()
 
 
-def agreed(value: T) -> T:
+def from_main(value: T) -> T:
     """The first process's value, for all."""
     box = [value]
     if size() > 1:

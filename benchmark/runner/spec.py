@@ -9,12 +9,13 @@ from typing import Any, Literal
 from clbench.backbones.model import Backbone
 from clbench.errors import InputError
 from clbench.files import fingerprint
+from clbench.plugins.loader import LoadedMethod
 from clbench.protocol.configuration import Configuration
 from clbench.protocol.settings import Settings
-from clbench.results.board import Cell
 from clbench.results.metrics import count_per_task
 from clbench.results.ranking import describe_settings
 from clbench.results.schema import Fingerprints, Result, RunIdentity
+from clbench.results.status import RunStatus
 from clbench.results.store import (
     CHECKPOINTS_FOLDER,
     PREDICTIONS_FILE,
@@ -23,7 +24,6 @@ from clbench.results.store import (
     is_whole,
     read_result,
 )
-from clbench.runner.method_loader import LoadedMethod
 from clbench.runner.setup import Setup, Stream
 
 ENGINE_VERSION = 1
@@ -32,11 +32,11 @@ ENGINE_VERSION = 1
 REFERENCES_FOLDER = "references"
 _DECIDE_TRAINING = {"engine_version", "architecture", "seed", "config", "execution", "input", "class_order"}
 
-JobState = Literal["done", "to run", "to resume", "to retry"]
+RunState = Literal["done", "to run", "to resume", "to retry"]
 
 
 @dataclass(frozen=True, eq=False)
-class Job:
+class RunSpec:
     setup: Setup
     method: LoadedMethod
     configuration: Configuration
@@ -48,8 +48,8 @@ class Job:
         return self.configuration.config
 
     @property
-    def requires(self) -> "Job | None":
-        """The job that must be finished first."""
+    def requires(self) -> "RunSpec | None":
+        """The run that must be finished first."""
         return None
 
     @property
@@ -62,11 +62,11 @@ class Job:
 
     @property
     def outputs(self) -> list[Path]:
-        """What a finished job has beside its result."""
+        """What a finished run has beside its result."""
         return [self.folder / PREDICTIONS_FILE]
 
     def build_backbone(self, *, rehearsal: bool = False) -> Backbone:
-        """A rehearsal comes before any job has run, so it does without the weights that one would make."""
+        """A rehearsal comes before any run has run, so it does without the weights that one would make."""
         return self.setup.backbone.build(self.setup.pipeline.size, pretrained=self.pretrained)
 
     @property
@@ -154,9 +154,9 @@ class Job:
         return self.method.name
 
     @property
-    def cell(self) -> Cell:
+    def status(self) -> RunStatus:
         details = describe_settings(self.changed_settings | self.identity.execution | self.overrides)
-        return Cell(
+        return RunStatus(
             id=self.id,
             benchmark=self.identity.benchmark,
             backbone=self.identity.backbone,
@@ -189,7 +189,7 @@ class Job:
             return None
         return result if result.id == self.id else None
 
-    def state(self) -> JobState:
+    def state(self) -> RunState:
         if self.finished():
             return "done"
         if (self.folder / RESULT_FILE).exists():

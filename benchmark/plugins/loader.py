@@ -10,20 +10,21 @@ from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
-from typing import Any, get_args
+from typing import Any
 
 from clbench.errors import InputError, unknown_name
-from clbench.learning.method import Method, Need, Sees
-from clbench.protocol.settings import Settings, setting_fields
-from clbench.runner.method_registry import (
+from clbench.learning.method import Method, Need
+from clbench.plugins.importing import import_file
+from clbench.plugins.registry import (
     BUILT_IN_PACKAGE,
     MethodEntry,
     add_ons,
     built_in_folder,
     find_method,
 )
-from clbench.runner.method_source import explain, source_files, source_fingerprint
-from clbench.runner.plugin_files import import_file
+from clbench.plugins.source import explain, source_files, source_fingerprint
+from clbench.protocol.access import Sees
+from clbench.protocol.settings import Settings, setting_fields
 
 MethodName = str | Path | type[Method]
 
@@ -159,7 +160,7 @@ def _require_method(cls: Any, name: str) -> None:
     if not (inspect.isclass(cls.Config) and issubclass(cls.Config, Settings)):
         raise InputError(f"The Config of {name} must be a subclass of clbench.Recipe or clbench.Settings.")
     if Need.BUDGET in cls.needs:
-        if cls.sees not in get_args(Sees) or cls.starts_from not in ("previous", "random"):
+        if cls.sees not in tuple(Sees) or cls.starts_from not in ("previous", "random"):
             raise InputError(
                 f"{name} is a pretraining strategy, so `sees` must be 'current' (B), 'earlier' (A and B) or "
                 "'previous' (A), and `starts_from` 'previous' (stage A) or 'random'."

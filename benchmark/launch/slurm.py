@@ -16,12 +16,12 @@ from inspect import signature
 from pathlib import Path
 from typing import Any
 
-from clbench.api.order import Order
-from clbench.api.publishing import publish
 from clbench.errors import InputError, RunError
 from clbench.interrupts import Terminated
+from clbench.launch.publishing import publish
 from clbench.progress import show_messages
-from clbench.runner.job import Job
+from clbench.runner.order import Order
+from clbench.runner.spec import RunSpec
 
 SLURM_FOLDER = "slurm"
 # Slurm's default MaxArraySize.
@@ -45,7 +45,7 @@ def require_slurm(options: Mapping[str, Any]) -> None:
         )
 
 
-def submit(order: Order, jobs: Sequence[Job], options: Mapping[str, Any]) -> list[str]:
+def submit(order: Order, jobs: Sequence[RunSpec], options: Mapping[str, Any]) -> list[str]:
     """Submit the jobs that are not finished, and return Slurm's ids. An array waits for those it needs."""
     import submitit
 
@@ -139,7 +139,7 @@ def _minutes(time: str) -> int:
     return math.ceil((int(match[1] or 0) * 24 + hours) * 60 + minutes + seconds / 60)
 
 
-def _levels(jobs: Sequence[Job]) -> list[list[tuple[str, ...]]]:
+def _levels(jobs: Sequence[RunSpec]) -> list[list[tuple[str, ...]]]:
     """The ids for each task of each array.
 
     A stage's seeds on one probe are short, and share a task. So do references that share their training.
@@ -164,7 +164,7 @@ class _Task:
         os.chdir(self.folder)
         show_messages()
         plan = self.order.plan()
-        by_id = {job.id: job for job in plan.jobs}
+        by_id = {job.id: job for job in plan.specs}
         if not by_id.keys() >= set(self.ids):
             raise RunError(
                 "A method, the data or the weights changed after this was submitted. Submit it again."
@@ -189,5 +189,5 @@ class _Task:
         return submitit.helpers.DelayedSubmission(self)
 
 
-def _with_requirements(job: Job) -> list[Job]:
+def _with_requirements(job: RunSpec) -> list[RunSpec]:
     return [*(_with_requirements(job.requires) if job.requires else []), job]

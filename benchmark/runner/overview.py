@@ -10,10 +10,10 @@ from clbench.files import fingerprint
 from clbench.learning.rate_sweep import RateSweep
 from clbench.protocol.splits import split_for
 from clbench.runner.estimate import TimeEstimate, Work, estimate_time
-from clbench.runner.job import Job, JobState
 from clbench.runner.plan import Plan
-from clbench.runner.pretraining_jobs import StageJob
+from clbench.runner.pretraining_jobs import StageSpec
 from clbench.runner.pretraining_setup import ProbeSetup
+from clbench.runner.spec import RunSpec, RunState
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class PlannedRun:
     task_sizes: tuple[int, ...] | None
     train_images: int | None
     """Of all its trainings, replay aside; None where the data must be read to know."""
-    state: JobState
+    state: RunState
     trainings: int = 1
     """More than one where a sweep trains its trials in turn."""
     is_stage_a: bool = False
@@ -37,7 +37,7 @@ class PlannedRun:
 
 
 @dataclass(frozen=True)
-class Outline:
+class PlanOverview:
     runs: list[PlannedRun]
     device: str
     missing: list[str]
@@ -61,88 +61,90 @@ class Outline:
         return f"{text}\n{self.estimate}" if self.estimate else text
 
 
-def outline(plan: Plan, where: str = "") -> Outline:
+def overview(plan: Plan, where: str = "") -> PlanOverview:
     runs, work, trained = [], [], set()
-    for job in plan.jobs:
-        addressable = plan.is_addressable(job)
-        run = _planned(job, addressable)
-        if job.is_reference and not run.is_probe and run.state != "done":
-            stored = addressable and job.shared_training and any(job.shared_training.rglob("*.safetensors"))
-            if (stored and run.state == "to run") or _declared_training(job) in trained:
+    for spec in plan.specs:
+        addressable = plan.is_addressable(spec)
+        run = _planned(spec, addressable)
+        if spec.is_reference and not run.is_probe and run.state != "done":
+            stored = addressable and spec.shared_training and any(spec.shared_training.rglob("*.safetensors"))
+            if (stored and run.state == "to run") or _declared_training(spec) in trained:
                 run = replace(run, train_images=0)
-            trained.add(_declared_training(job))
+            trained.add(_declared_training(spec))
         runs.append(run)
         if run.state != "done":
-            work.append(_work(job, run, addressable))
+            work.append(_work(spec, run, addressable))
     estimate = None if plan.workplace.remote else estimate_time(work, plan.device)
-    return Outline(runs, where or str(plan.device), plan.missing, estimate)
+    return PlanOverview(runs, where or str(plan.device), plan.missing, estimate)
 
 
-def _declared_training(job: Job) -> str:
+def _declared_training(spec: RunSpec) -> str:
     """Equal for references that share their training, as far as one can tell without reading images."""
-    setup, benchmark = job.setup, job.setup.benchmark
+    setup, benchmark = spec.setup, spec.setup.benchmark
     data = benchmark.model_dump(mode="json", include={"dataset", "class_order", "validation_share", "input"})
     return fingerprint(
-        [data, setup.per_class("train"), setup.architecture, job.seed, job.configuration.plain()]
+        [data, setup.per_class("train"), setup.architecture, spec.seed, spec.configuration.plain()]
     )
 
 
-def _work(job: Job, run: PlannedRun, addressable: bool) -> Work:
+def _work(spec: RunSpec, run: PlannedRun, addressable: bool) -> Work:
     if addressable:
-        train, test = len(job.stream.train), len(job.stream.test)
+        train, test = len(spec.stream.train), len(spec.stream.test)
     else:
-        info, train = DATASETS.get(job.setup.benchmark.dataset), _estimate(job)[1] or 0
+        info, train = DATASETS.get(spec.setup.benchmark.dataset), _estimate(spec)[1] or 0
         test = (
-            min(info.test_count, info.classes * (job.setup.per_class("test") or info.test_count))
+            min(info.test_count, info.classes * (spec.setup.per_class("test") or info.test_count))
             if info
             else 0
         )
-    if not job.method.cls.trains_backbone:
-        return Work(job, embedded=train * max(1, run.config.get("views", 1)) + test)
-    tasks = len(run.task_sizes or ()) if job.method.cls.sees != "all" and not isinstance(job, StageJob) else 1
-    return Work(job, trained=run.train_images or 0, evaluated=test * (tasks + 1) // 2)
+    if not spec.method.cls.trains_backbone:
+        return Work(spec, embedded=train * max(1, run.config.get("views", 1)) + test)
+    tasks = (
+        len(run.task_sizes or ()) if spec.method.cls.sees != "all" and not isinstance(spec, StageSpec) else 1
+    )
+    return Work(spec, trained=run.train_images or 0, evaluated=test * (tasks + 1) // 2)
 
 
-def _planned(job: Job, addressable: bool) -> PlannedRun:
-    setup, config = job.setup, job.configuration.plain()
-    sizes, images = (job.stream.split.task_sizes, len(job.stream.train)) if addressable else _estimate(job)
-    trainings = len(job.configuration.candidates())
-    if issubclass(job.method.cls, RateSweep) and not config.get("clip_norm"):
+def _planned(spec: RunSpec, addressable: bool) -> PlannedRun:
+    setup, config = spec.setup, spec.configuration.plain()
+    sizes, images = (spec.stream.split.task_sizes, len(spec.stream.train)) if addressable else _estimate(spec)
+    trainings = len(spec.configuration.candidates())
+    if issubclass(spec.method.cls, RateSweep) and not config.get("clip_norm"):
         trainings = 1
-    if isinstance(job, StageJob):
+    if isinstance(spec, StageSpec):
         del config["epochs"]
-        of_a = images and sizes and job.epochs_of_a * images * sizes[0] // sum(sizes)
-        images = job.budget if addressable else job.given_budget or of_a or None
+        of_a = images and sizes and spec.epochs_of_a * images * sizes[0] // sum(sizes)
+        images = spec.budget if addressable else spec.given_budget or of_a or None
     elif images is not None:
-        if sizes and job.method.cls.sees == "earlier":
+        if sizes and spec.method.cls.sees == "earlier":
             images = images * sum(accumulate(sizes)) // sum(sizes)
         images *= config.get("epochs", 0) * trainings
     return PlannedRun(
         benchmark=setup.benchmark.name,
         backbone=setup.backbone_info.name,
-        method=job.method.name,
-        seed=job.seed,
-        is_reference=job.is_reference,
+        method=spec.method.name,
+        seed=spec.seed,
+        is_reference=spec.is_reference,
         overrides=setup.overrides,
         config=config,
         task_sizes=sizes,
         train_images=images,
-        state=job.state() if addressable else "to run",
+        state=spec.state() if addressable else "to run",
         trainings=trainings,
-        is_stage_a=isinstance(job, StageJob) and job.is_stage_a,
+        is_stage_a=isinstance(spec, StageSpec) and spec.is_stage_a,
         is_probe=isinstance(setup, ProbeSetup),
     )
 
 
-def _estimate(job: Job) -> tuple[tuple[int, ...] | None, int | None]:
-    setup = job.setup
+def _estimate(spec: RunSpec) -> tuple[tuple[int, ...] | None, int | None]:
+    setup = spec.setup
     if info := DATASETS.get(setup.benchmark.dataset):
         classes, images = info.classes, info.train_count
     elif setup.located_data is not None:
         classes, images = len(setup.dataset.class_names), None
     else:
         return None, None
-    split = split_for(setup.benchmark, classes, job.seed)
+    split = split_for(setup.benchmark, classes, spec.seed)
     if images is not None:
         images = (
             min(images, classes * (setup.per_class("train") or images)) * len(split.class_order) // classes

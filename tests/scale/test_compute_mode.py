@@ -21,9 +21,9 @@ from clbench.learning.device_images import ResidentImages
 from clbench.learning.method import Need
 from clbench.learning.shares import shares_of
 from clbench.learning.stepping import Stepper
+from clbench.plugins.loader import load_method
 from clbench.protocol.execution import Execution
 from clbench.runner import hardware
-from clbench.runner.method_loader import load_method
 from support.runs import final_state, weights
 
 fit_module = import_module("clbench.learning.fit")
@@ -54,7 +54,8 @@ def test_the_default_precision_follows_the_hardware(monkeypatch, device, fast, c
     monkeypatch.setattr(hardware, "has_fast_bf16", lambda _: fast)
     monkeypatch.setattr(hardware, "can_compile", lambda _: True)
     short, long = (
-        hardware.choose_arithmetic(Execution(), torch.device(device), count, images) for images in (10, 10**7)
+        hardware.choose_compute_mode(Execution(), torch.device(device), count, images)
+        for images in (10, 10**7)
     )
     assert (short.name, short.may_compile, long.may_compile) == (expected, False, device == "cuda")
 
@@ -79,12 +80,12 @@ def test_bf16_stays_within_the_backbone(lab, method):
 
 def test_fp16_scales_the_loss_and_saves_the_scale(lab):
     run = lab.start("slow-learner")
-    run.method.backbone.arithmetic.dtype = torch.float16
+    run.method.backbone.compute_mode.dtype = torch.float16
     run.learn(0)
     exact = lab.trained("slow-learner", 1).method
     torch.testing.assert_close(run.method.head.weight, exact.head.weight, atol=2e-2, rtol=0)
     stepper = Stepper(
-        run.lesson(0), [{"params": list(run.method.parameters()), "lr": 0.1}], run.method.config
+        run.context(0), [{"params": list(run.method.parameters()), "lr": 0.1}], run.method.config
     )
     assert stepper.state()["scaler"]["scale"] > 1
 
@@ -181,7 +182,7 @@ def test_a_training_step_stays_on_the_device_and_reads_nothing_back(lab, monkeyp
 def test_a_backbone_with_a_rate_of_zero_embeds_each_test_image_once(lab):
     run, embedded = lab.start("slca", backbone_lr=0), []
     run.learn(0)
-    run.method.backbone.arithmetic.apply = lambda net, images: embedded.append(len(images)) or net(images)
+    run.method.backbone.compute_mode.apply = lambda net, images: embedded.append(len(images)) or net(images)
     for _ in range(3):
         run.score(0)
     assert sum(count for count in embedded if count > 1) == 15

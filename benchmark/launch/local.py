@@ -11,12 +11,12 @@ from contextlib import suppress
 from dataclasses import replace
 from threading import Thread
 
-from clbench.api.order import Order
 from clbench.cores import usable_cores
 from clbench.errors import InputError, RunError
 from clbench.interrupts import Terminated, terminating_on
 from clbench.progress import show_messages
 from clbench.runner.environment import choose_device
+from clbench.runner.order import Order
 
 log = logging.getLogger(__name__)
 
@@ -76,7 +76,7 @@ def _work() -> int:
     show_messages()
     try:
         plan = order.plan()
-        order.carry_out(plan, plan.jobs)
+        order.carry_out(plan, plan.specs)
     except Terminated as stop:
         return 128 + stop.number
     except (InputError, RunError, OSError) as error:

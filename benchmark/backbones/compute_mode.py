@@ -22,7 +22,7 @@ _NAMES = {None: "float32", torch.bfloat16: "bfloat16", torch.float16: "float16"}
 
 
 @dataclass(eq=False)
-class Arithmetic:
+class ComputeMode:
     device_type: str = "cpu"
     dtype: torch.dtype | None = None
     """None is float32, without autocast."""

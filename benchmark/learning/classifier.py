@@ -1,0 +1,26 @@
+"""What the harness's loops need of a method: a backbone and a head. `Method` adds how they learn."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor, nn
+
+from clbench.backbones.model import Backbone
+
+
+class Classifier(nn.Module):
+    config: Any
+    backbone: Backbone
+    head: Any
+    """A module from features to the logits of the seen classes, in order of arrival."""
+
+    if TYPE_CHECKING:
+        # Typed as an attribute, because a method may assign Frozen(backbone) to it.
+        embed: Callable[[Tensor], Tensor]
+    else:
+
+        def embed(self, images: Tensor) -> Tensor:
+            return self.backbone(images)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.head(self.embed(images))

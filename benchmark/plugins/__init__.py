@@ -1,0 +1,1 @@
+"""Finding, loading, fingerprinting and checking methods, built in or not."""
