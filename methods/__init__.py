@@ -40,3 +40,30 @@ METHODS = {
 ADD_ONS = {
     "align": ("align:Aligned", "Classifier alignment on features sampled from class Gaussians"),
 }
+
+# Raise a version when that method's numbers change, also through a method that it extends.
+VERSIONS = {
+    "scratch": 1,
+    "joint": 1,
+    "finetune": 1,
+    "slow-learner": 1,
+    "slca": 1,
+    "ncm": 1,
+    "ewc": 1,
+    "lwf": 1,
+    "replay": 1,
+    "derpp": 1,
+    "gdumb": 1,
+    "bic": 1,
+    "l2p": 1,
+    "dualprompt": 1,
+    "ranpac": 1,
+    "linear": 1,
+    "linear-replay": 1,
+    "continual": 1,
+    "warm-start": 1,
+    "retrain": 1,
+    "a-only": 1,
+    "b-only": 1,
+    "align": 1,
+}

@@ -7,7 +7,7 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from clbench import Backbone, Batch, Method, Need, Settings, Task, fit, from_recipe
+from clbench import Backbone, Batch, Method, Need, Sees, Settings, StartsFrom, Task, fit, from_recipe
 from clbench.methods.objectives import Objective, ObjectiveRecipe
 
 REFERENCE_BATCH = 256
@@ -37,20 +37,20 @@ class Strategy(Method):
 
 
 class Continual(Strategy):
-    sees, starts_from = "current", "previous"
+    sees, starts_from = Sees.CURRENT, StartsFrom.PARENT
 
 
 class WarmStart(Strategy):
-    sees, starts_from = "earlier", "previous"
+    sees, starts_from = Sees.SO_FAR, StartsFrom.PARENT
 
 
 class Retrain(Strategy):
-    sees, starts_from = "earlier", "random"
+    sees, starts_from = Sees.SO_FAR, StartsFrom.RANDOM
 
 
 class AOnly(Strategy):
-    sees, starts_from = "previous", "random"
+    sees, starts_from = Sees.PREVIOUS_STAGE, StartsFrom.RANDOM
 
 
 class BOnly(Strategy):
-    sees, starts_from = "current", "random"
+    sees, starts_from = Sees.CURRENT, StartsFrom.RANDOM

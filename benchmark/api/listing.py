@@ -12,6 +12,7 @@ Listing = list[dict[str, Any]]
 def list_methods() -> Listing:
     return [
         {"name": entry.name, "origin": entry.origin, "description": entry.description}
+        | {"version": method_registry.built_in_versions().get(entry.name)}
         for entry in method_registry.methods().values()
     ]
 

@@ -16,7 +16,7 @@ from clbench.plugins.loader import LoadedMethod, load_method
 from clbench.plugins.registry import built_in_methods, methods
 from clbench.progress import show_messages
 from clbench.protocol.settings import validated
-from clbench.results.ranking import reference_key
+from clbench.results.identity import reference_key
 from clbench.results.schema import Result
 from clbench.results.shipped import shipped_references
 from clbench.results.store import read_results, result_files
@@ -153,7 +153,7 @@ def _of_present_source(
     kept = {
         path: result
         for path, result in results.items()
-        if loaded[result.method].built_in or result.fingerprints.method == loaded[result.method].fingerprint
+        if loaded[result.method].built_in or result.fingerprints.method in loaded[result.method].fingerprints
     }
     for stale in loaded.keys() - {result.method for result in kept.values()}:
         raise InputError(f"{stale} has been edited since all of its runs. Run it again, or undo the edit.")

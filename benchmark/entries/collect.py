@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from clbench.entries.layout import Metadata
+from clbench.entries.superseded import marked, older_version, with_edits_marked
 from clbench.entries.verify import entries_in, strays_in, verify_entry
-from clbench.files import fingerprint
-from clbench.results.ranking import reference_key, row_key
+from clbench.protocol.registry import benchmarks
+from clbench.results.identity import row_key
 from clbench.results.schema import Result
 from clbench.results.shipped import with_shipped
+from clbench.results.status import planned_at
 from clbench.results.store import read_results, result_files, without_duplicates
 
 
@@ -41,16 +43,16 @@ def collect(folders: Iterable[Path]) -> Collection:
             submitted |= found.results
             metadata[found.name] = found.metadata
     (own, own_duplicates), (theirs, their_duplicates) = map(without_duplicates, (local, submitted))
-    results = with_shipped(theirs + _not_all_submitted(own, {result.id for result in theirs}))
+    own = with_edits_marked(
+        own, {key: time for folder in of_runs for key, time in planned_at(folder).items()}
+    )
+    results, registered = with_shipped(theirs + _not_all_submitted(own, theirs)), benchmarks()
+    results = [marked(result, older_version(result, registered)) for result in results]
     return Collection(results, metadata, problems + own_duplicates + their_duplicates)
 
 
-def _not_all_submitted(local: list[Result], submitted: set[str]) -> list[Result]:
+def _not_all_submitted(local: list[Result], submitted: list[Result]) -> list[Result]:
     """A local row with a seed that no entry has stays whole, beside the entry's."""
-
-    def row(run: Result) -> str:
-        line = [row_key(run), run.config, run.fingerprints.weights, run.stage and run.stage.budget]
-        return fingerprint([reference_key(run), line])
-
-    new = {row(run) for run in local if run.id not in submitted}
-    return [run for run in local if row(run) in new]
+    ids = {run.id for run in submitted}
+    new = {row_key(run) for run in local if run.id not in ids}
+    return [run for run in local if row_key(run) in new]

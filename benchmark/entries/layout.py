@@ -70,7 +70,7 @@ class Plugin(Record):
     attribute: str = ""
     files: list[Inside]
     built_in_digests: dict[str, list[str]]
-    """For each method that uses it, the built-in files that it imported. Later releases may change those."""
+    """For each method that uses it, the built-in files' part of its fingerprint."""
 
 
 class Manifest(Record):

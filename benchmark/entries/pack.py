@@ -10,8 +10,7 @@ from clbench.entries.layout import Plugin
 from clbench.entries.rescore import run_digest
 from clbench.errors import InputError
 from clbench.plugins.loader import LoadedMethod
-from clbench.plugins.registry import built_in_folder, find_method
-from clbench.plugins.source import source_digest
+from clbench.plugins.registry import find_method
 from clbench.results.schema import Result
 from clbench.results.store import PREDICTIONS_FILE
 from clbench.runner.spec import folder_name
@@ -44,7 +43,7 @@ def pack_plugin(loaded: Mapping[str, LoadedMethod], specs: Mapping[str, str], pa
         return None
     name, method = next(iter(plugins.items()))
     found = find_method(specs[name].removesuffix(name.removeprefix(method.base_name)))
-    own = sorted(file for file in method.files if built_in_folder() not in file.parents)
+    own = sorted(method.source.own_files)
     main = None if found.origin == "package" else Path(found.location).resolve()
     root = main.parent if main else Path(os.path.commonpath([file.parent for file in own])).parent
     places = {
@@ -60,7 +59,7 @@ def pack_plugin(loaded: Mapping[str, LoadedMethod], specs: Mapping[str, str], pa
     for file, place in places.items():
         (packed / place).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(file, packed / place)
-    digests = {key: sorted(map(source_digest, plugin.files - set(own))) for key, plugin in plugins.items()}
+    digests = {key: plugin.source.built_in_digests for key, plugin in plugins.items()}
     return Plugin(
         name=bases[0], attribute=found.attribute, files=list(places.values()), built_in_digests=digests
     )

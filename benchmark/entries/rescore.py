@@ -14,8 +14,9 @@ from clbench.files import file_digest, fingerprint
 from clbench.protocol.benchmark import Benchmark
 from clbench.protocol.settings import ScratchRecipe, as_plain, resolve
 from clbench.protocol.splits import Split, split_for
+from clbench.results.identity import run_id
 from clbench.results.metrics import accuracy_matrix, count_per_task, in_distribution, labels_digest, summarise
-from clbench.results.schema import Result, RunIdentity
+from clbench.results.schema import Result
 from clbench.results.store import NOT_SEEN, PREDICTIONS_FILE, RESULT_FILE, read_predictions
 
 MAX_PREDICTION_BYTES = 200_000_000
@@ -34,7 +35,7 @@ def faults_of(result: Result, folder: Path, benchmark: Benchmark | None) -> list
     """`benchmark` is the registered one, if the result is of its present version."""
     if result.status != "complete":
         return ["it is a failed run"]
-    faults = [*_identity_faults(result, folder), *(_protocol_faults(result, benchmark) if benchmark else [])]
+    faults = [*_identity_faults(result), *(_protocol_faults(result, benchmark) if benchmark else [])]
     try:
         with zipfile.ZipFile(folder / PREDICTIONS_FILE) as archive:
             if sum(member.file_size for member in archive.infolist()) > MAX_PREDICTION_BYTES:
@@ -63,10 +64,8 @@ def is_pinned(result: Result, benchmark: Benchmark) -> bool:
     return bool(benchmark.test_labels) and result.overrides.keys() <= {"budgets", "stage_a", "stage_a_epochs"}
 
 
-def _identity_faults(result: Result, folder: Path) -> Iterator[str]:
-    # From the keys that the file has: a later release's new ones were not in its hash.
-    stored = json.loads((folder / RESULT_FILE).read_bytes())
-    if fingerprint({key: stored[key] for key in RunIdentity.model_fields if key in stored})[:16] != result.id:
+def _identity_faults(result: Result) -> Iterator[str]:
+    if run_id(result) != result.id:
         yield "its id is not the hash of its settings, so one of them was edited"
     if result.custom != bool(result.overrides):
         yield "`custom` disagrees with `overrides`"

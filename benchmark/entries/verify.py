@@ -3,20 +3,20 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cache
 from pathlib import Path
 
 from clbench.entries import layout
 from clbench.entries.layout import Manifest, Metadata, Plugin
 from clbench.entries.rescore import faults_of, is_pinned, run_digest
+from clbench.entries.superseded import older_version
 from clbench.errors import InputError
-from clbench.files import fingerprint
-from clbench.plugins.registry import BUILT_IN_PACKAGE, add_ons, built_in_folder, built_in_methods
-from clbench.plugins.source import source_digest, source_files, source_fingerprint
+from clbench.plugins.registry import add_ons, built_in_methods
+from clbench.plugins.source import fingerprints, source_files
 from clbench.protocol.benchmark import Benchmark
 from clbench.protocol.registry import benchmarks
+from clbench.results.identity import row_key
 from clbench.results.origin import Origin
-from clbench.results.ranking import label_of, reference_key, row_key
+from clbench.results.ranking import label_of
 from clbench.results.schema import Result
 from clbench.results.store import RESULT_FILE, read_results, without_duplicates
 
@@ -78,8 +78,8 @@ def verify_entry(folder: Path) -> Verification:
             found.remarks.append(
                 f"{result.benchmark} is not a registered benchmark, so its protocol is unchecked."
             )
-        if _built_in_fingerprint(result.method) not in (None, result.fingerprints.method):
-            found.remarks.append(f"{result.method} ran with another source than this release's.")
+        if older := older_version(result, registered):
+            found.remarks.append(f"{result.method} on {result.benchmark} is superseded: it ran {older}.")
     if not (found.metadata.authors and found.metadata.licence):
         found.remarks.append(f"{layout.METADATA_FILE} does not yet name both the authors and a licence.")
     found.remarks = list(dict.fromkeys(found.remarks))
@@ -92,18 +92,6 @@ def _benchmark_of(result: Result, registered: Mapping[str, Benchmark]) -> Benchm
     """An older version's protocol is no longer known. A newer one's is checked as today's, and so fails."""
     benchmark = registered.get(result.benchmark)
     return benchmark if benchmark and not 1 <= result.benchmark_version < benchmark.version else None
-
-
-@cache
-def _built_in_fingerprint(method: str) -> str | None:
-    base, *extensions = method.split("+")
-    parts = [built_in_methods().get(base), *map(add_ons().get, extensions)]
-    if None in parts:
-        return None
-    files = (built_in_folder() / f"{part.location.rpartition('.')[2]}.py" for part in parts if part)
-    return source_fingerprint(
-        set().union(*(source_files(file, {BUILT_IN_PACKAGE: built_in_folder()}) for file in files))
-    )
 
 
 def strays_in(folder: Path) -> list[str]:
@@ -163,15 +151,7 @@ def missing_seeds(results: list[Result], registered: Mapping[str, Benchmark]) ->
     rows: dict[str, list[Result]] = defaultdict(list)
     stages = {result.id for result in results}
     for result in results:
-        line = [
-            row_key(result),
-            result.config,
-            result.backbone,
-            result.stage and result.stage.budget,
-            result.probe_of,
-        ]
-        weights = result.fingerprints.weights
-        rows[fingerprint([reference_key(result), weights, line])].append(result)
+        rows[row_key(result)].append(result)
         if result.probe_of and result.probe_of not in stages:
             yield f"a probe on {result.benchmark} lacks its pretraining run, {result.probe_of}"
     for runs in rows.values():
@@ -191,16 +171,18 @@ def _method_faults(method: str, source: str, folder: Path, manifest: Manifest) -
         return
     if plugin is None or plugin.name != base:
         yield f"{method} is neither built in nor packed"
-    elif _packed_fingerprint(folder, plugin, method) != source or (record and record.fingerprint != source):
+    elif not {source, record.fingerprint if record else source} <= _packed_fingerprints(
+        folder, plugin, method
+    ):
         yield f"the packed source of {method} is not the one that made its results"
 
 
-def _packed_fingerprint(folder: Path, plugin: Plugin, method: str) -> str | None:
+def _packed_fingerprints(folder: Path, plugin: Plugin, method: str) -> set[str]:
     files = {(folder / name).resolve() for name in plugin.files}
     try:
         main = folder / layout.PLUGIN_FILE
         if not files or (main.exists() and not source_files(main, {"": folder}) <= files):
-            return None
-        return fingerprint(sorted([*map(source_digest, files), *plugin.built_in_digests.get(method, [])]))
+            return set()
+        return set(fingerprints(files, plugin.built_in_digests.get(method, [])))
     except (OSError, ValueError, SyntaxError, IndexError, RecursionError):
-        return None
+        return set()

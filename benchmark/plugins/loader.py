@@ -1,6 +1,5 @@
 """From a method's name to its class, its add-ons and the fingerprint of its source."""
 
-import inspect
 import logging
 import sys
 import uuid
@@ -13,18 +12,19 @@ from types import ModuleType
 from typing import Any
 
 from clbench.errors import InputError, unknown_name
-from clbench.learning.method import Method, Need
+from clbench.learning.method import Method
 from clbench.plugins.importing import import_file
 from clbench.plugins.registry import (
-    BUILT_IN_PACKAGE,
     MethodEntry,
     add_ons,
     built_in_folder,
+    built_in_methods,
+    built_in_versions,
     find_method,
 )
-from clbench.plugins.source import explain, source_files, source_fingerprint
-from clbench.protocol.access import Sees
-from clbench.protocol.settings import Settings, setting_fields
+from clbench.plugins.rules import check_declarations
+from clbench.plugins.source import Source, SourceFingerprints, explain, fingerprints
+from clbench.protocol.settings import setting_fields
 
 MethodName = str | Path | type[Method]
 
@@ -36,8 +36,13 @@ class LoadedMethod:
     name: str
     cls: type[Method]
     built_in: bool
-    files: frozenset[Path]
-    fingerprint: str
+    source: Source
+    fingerprints: SourceFingerprints
+    versions: dict[str, int]
+
+    @property
+    def fingerprint(self) -> str:
+        return self.fingerprints.syntax
 
     @property
     def base_name(self) -> str:
@@ -45,8 +50,8 @@ class LoadedMethod:
         return self.name.partition("+")[0]
 
     def explain(self, error: BaseException) -> str:
-        own = {file for file in self.files if built_in_folder() not in file.parents}
-        return explain(error, own if isinstance(error, InputError) or not self.built_in else self.files)
+        ours = self.built_in and not isinstance(error, InputError)
+        return explain(error, self.source.all_built_in_files if ours else self.source.own_files)
 
 
 def load_method(name: MethodName) -> LoadedMethod:
@@ -54,14 +59,24 @@ def load_method(name: MethodName) -> LoadedMethod:
         return _from_class(name)
     base, extensions = _split_add_ons(str(name))
     entry = find_method(base)
-    cls, files = _load(entry)
-    _require_method(cls, entry.name)
+    cls, source = _load(entry)
+    check_declarations(cls, entry.name)
     for extension in extensions:
-        wrap, more_files = _load(add_ons()[extension])
-        cls, files = wrap(cls), files | more_files
-    full_name = "+".join([entry.name, *extensions])
+        wrap, more = _load(add_ons()[extension])
+        cls, source = wrap(cls), source | more
+    return _loaded("+".join([entry.name, *extensions]), cls, source, built_in=entry.origin == "built-in")
+
+
+def _loaded(name: str, cls: type[Method], source: Source, *, built_in: bool = False) -> LoadedMethod:
+    parts = name.split("+")
+    if not built_in:
+        files = source.all_built_in_files
+        parts = [
+            key for key, entry in (built_in_methods() | add_ons()).items() if entry.built_in_file in files
+        ]
+    versions = {part: built_in_versions()[part] for part in parts}
     return LoadedMethod(
-        full_name, cls, entry.origin == "built-in", frozenset(files), source_fingerprint(files)
+        name, cls, built_in, source, fingerprints(source.own_files, source.built_in_digests), versions
     )
 
 
@@ -83,31 +98,30 @@ def _split_add_ons(name: str) -> tuple[str, list[str]]:
     return base, [*earlier, last]
 
 
-def _load(entry: MethodEntry) -> tuple[Any, set[Path]]:
-    is_file = entry.origin in ("file", "submission")
-    files: set[Path] = set()
+def _load(entry: MethodEntry) -> tuple[Any, Source]:
+    source = Source()
     try:
-        if is_file:
+        if entry.origin in ("file", "submission"):
             path = Path(entry.location).resolve()
-            files = source_files(path, {BUILT_IN_PACKAGE: built_in_folder(), "": path.parent})
+            source = Source.of_plugin(path, {"": path.parent})
             module = import_file(path)
         else:
-            files = _files_of_module(entry.location)
+            source = _source_of_module(entry)
             module = import_module(entry.location)
     except (Exception, SystemExit) as error:
-        raise InputError(f"The method {entry.name!r} cannot be loaded. {explain(error, files)}") from None
-    return _pick(module, entry), files
+        cause = explain(error, source.own_files)
+        raise InputError(f"The method {entry.name!r} cannot be loaded. {cause}") from None
+    return _pick(module, entry), source
 
 
-def _files_of_module(name: str) -> set[Path]:
-    spec = find_spec(name)
+def _source_of_module(entry: MethodEntry) -> Source:
+    spec = find_spec(entry.location)
     if spec is None or spec.origin is None:
-        return set()
-    file, top = Path(spec.origin), name.partition(".")[0]
-    packages = {BUILT_IN_PACKAGE: built_in_folder()}
-    if top != "clbench" and spec.parent:
-        packages[top] = file.parents[spec.parent.count(".")]
-    return source_files(file, packages)
+        return Source()
+    file, top = Path(spec.origin).resolve(), entry.location.partition(".")[0]
+    if file.is_relative_to(built_in_folder()):
+        return Source(built_in_files=frozenset({file}))
+    return Source.of_plugin(file, {top: file.parents[spec.parent.count(".")]} if spec.parent else {})
 
 
 def _pick(module: ModuleType, entry: MethodEntry) -> Any:
@@ -140,42 +154,15 @@ def _pick(module: ModuleType, entry: MethodEntry) -> Any:
 
 
 def _from_class(cls: type[Method]) -> LoadedMethod:
-    _require_method(cls, cls.__name__)
-    file = getattr(sys.modules.get(cls.__module__), "__file__", None)
+    check_declarations(cls, cls.__name__)
+    name = getattr(sys.modules.get(cls.__module__), "__file__", None)
     # A class built inside a function can differ from call to call while its file stays the same.
-    if file is None or "<locals>" in cls.__qualname__:
+    if name is None or "<locals>" in cls.__qualname__:
         log.warning("%s has no source of its own to fingerprint, so its runs are never reused.", cls.__name__)
-        return LoadedMethod(cls.__name__, cls, False, frozenset(), uuid.uuid4().hex)
-    depth = cls.__module__.count(".")
-    root = Path(file).parents[min(depth, len(Path(file).parents) - 1)]
-    files = source_files(Path(file), {BUILT_IN_PACKAGE: built_in_folder(), "": root})
-    return LoadedMethod(cls.__name__, cls, False, frozenset(files), source_fingerprint(files))
-
-
-def _require_method(cls: Any, name: str) -> None:
-    if not (inspect.isclass(cls) and issubclass(cls, Method)):
-        raise InputError(f"{name} is not a subclass of clbench.Method. See `clbench new-method`.")
-    if cls.learn is Method.learn:
-        raise InputError(f"{name} must define learn(self, task).")
-    if not (inspect.isclass(cls.Config) and issubclass(cls.Config, Settings)):
-        raise InputError(f"The Config of {name} must be a subclass of clbench.Recipe or clbench.Settings.")
-    if Need.BUDGET in cls.needs:
-        if cls.sees not in tuple(Sees) or cls.starts_from not in ("previous", "random"):
-            raise InputError(
-                f"{name} is a pretraining strategy, so `sees` must be 'current' (B), 'earlier' (A and B) or "
-                "'previous' (A), and `starts_from` 'previous' (stage A) or 'random'."
-            )
-        if cls.needs & {Need.MEMORY, Need.HISTORY}:
-            raise InputError(
-                f"{name} is a pretraining strategy, and stage A fills no memory. To replay A, declare "
-                '`sees = "earlier"` and choose images with task.select.'
-            )
-    elif cls.sees not in ("current", "earlier", "all") or cls.starts_from not in ("pretrained", "random"):
-        raise InputError(
-            f"In {name}, `sees` must be 'current', 'earlier' or 'all', and `starts_from` 'pretrained' or "
-            "'random'. A pretraining strategy has more choices, and declares Need.BUDGET."
-        )
-    if Need.MEMORY in cls.needs and "memory_size" not in setting_fields(cls.Config):
-        raise InputError(
-            f"{name} needs memory, so its Config must have `memory_size: int`, the most images kept."
-        )
+        unique = uuid.uuid4().hex
+        return LoadedMethod(cls.__name__, cls, False, Source(), SourceFingerprints(unique, unique), {})
+    file = Path(name)
+    if file.resolve().is_relative_to(built_in_folder()):
+        return _loaded(cls.__name__, cls, Source(built_in_files=frozenset({file.resolve()})))
+    root = file.parents[min(cls.__module__.count("."), len(file.parents) - 1)]
+    return _loaded(cls.__name__, cls, Source.of_plugin(file, {"": root}))

@@ -27,6 +27,10 @@ class MethodEntry:
     attribute: str = ""
     """The class; if empty, the only method that the module defines."""
 
+    @property
+    def built_in_file(self) -> Path:
+        return built_in_folder() / f"{self.location.rpartition('.')[2]}.py"
+
 
 def built_in_folder() -> Path:
     return Path(import_module(BUILT_IN_PACKAGE).__path__[0]).resolve()
@@ -46,6 +50,11 @@ def built_in_methods() -> dict[str, MethodEntry]:
 
 def add_ons() -> dict[str, MethodEntry]:
     return _built_in("ADD_ONS")
+
+
+def built_in_versions() -> dict[str, int]:
+    """Of the methods and add-ons."""
+    return import_module(BUILT_IN_PACKAGE).VERSIONS
 
 
 def methods() -> dict[str, MethodEntry]:

@@ -1,14 +1,21 @@
 """The files that make up a method: for its fingerprint, and to point an error at its own line."""
 
 import ast
-import hashlib
+import json
 import traceback
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from hashlib import sha256
 from importlib.util import decode_source
 from pathlib import Path
+from typing import NamedTuple
 
 from clbench.errors import InputError, RunError
 from clbench.files import fingerprint
+from clbench.plugins.registry import BUILT_IN_PACKAGE, built_in_folder
+
+# It never changes.
+_FIRST_SOURCES = json.loads((Path(__file__).parent / "first_sources.json").read_bytes())
 
 
 def source_files(file: Path, packages: Mapping[str, Path]) -> set[Path]:
@@ -52,13 +59,79 @@ def _files_along(folder: Path, parts: list[str]) -> Iterator[Path]:
         folder /= part
 
 
-def source_fingerprint(files: Iterable[Path]) -> str:
+class SourceFingerprints(NamedTuple):
+    syntax: str
+    text: str
+    """What the first release computed. It finds that release's runs and verifies its entries."""
+
+
+@dataclass(frozen=True)
+class Source:
+    own_files: frozenset[Path] = frozenset()
+    """A plug-in's files."""
+    built_in_files: frozenset[Path] = frozenset()
+    """Those that it names itself, without what they import in turn."""
+
+    def __or__(self, other: "Source") -> "Source":
+        return Source(self.own_files | other.own_files, self.built_in_files | other.built_in_files)
+
+    @classmethod
+    def of_plugin(cls, file: Path, packages: Mapping[str, Path]) -> "Source":
+        own = source_files(file, packages)
+        imported = (_imported_files(path, {BUILT_IN_PACKAGE: built_in_folder()}) for path in own)
+        return cls(frozenset(own), frozenset().union(*imported) - own)
+
+    @property
+    def all_built_in_files(self) -> set[Path]:
+        packages = {BUILT_IN_PACKAGE: built_in_folder()}
+        return {found for file in self.built_in_files for found in source_files(file, packages)}
+
+    @property
+    def built_in_digests(self) -> list[str]:
+        """A built-in file counts as the first release had it, because versions stand for its changes."""
+        names = {file.relative_to(built_in_folder()).as_posix() for file in self.built_in_files}
+        names |= {
+            other for name in names & _FIRST_SOURCES.keys() for other in _FIRST_SOURCES[name]["imports"]
+        }
+        return sorted(_FIRST_SOURCES[name]["digest"] if name in _FIRST_SOURCES else name for name in names)
+
+
+def fingerprints(own_files: Collection[Path], built_in_digests: list[str]) -> SourceFingerprints:
     """Independent of where the files lie and of their line endings."""
-    return fingerprint(sorted(map(source_digest, files)))
+    texts = [decode_source(file.read_bytes()) for file in own_files]
+
+    def of(contents: Iterable[str]) -> str:
+        return fingerprint(
+            sorted([sha256(text.encode()).hexdigest() for text in contents] + built_in_digests)
+        )
+
+    return SourceFingerprints(of(map(_syntax, texts)), of(texts))
 
 
-def source_digest(file: Path) -> str:
-    return hashlib.sha256(decode_source(file.read_bytes()).encode()).hexdigest()
+def _syntax(text: str) -> str:
+    try:
+        return json.dumps(_plain_tree(ast.parse(text)), sort_keys=True)
+    except SyntaxError:
+        return text
+
+
+def _plain_tree(node: object) -> object:
+    """Unlike `ast.dump`, this is the same on every Python: later ones add fields, which stay empty."""
+    if isinstance(node, list):
+        return [_plain_tree(item) for item in node if not _does_nothing(item)]
+    if isinstance(node, ast.JoinedStr):
+        node.values = [
+            part for part in node.values if not (isinstance(part, ast.Constant) and not part.value)
+        ]
+    if not isinstance(node, ast.AST):
+        return ascii(node)
+    fields = {name: _plain_tree(value) for name, value in ast.iter_fields(node) if value is not None}
+    return [type(node).__name__, {name: value for name, value in fields.items() if value != []}]
+
+
+def _does_nothing(node: object) -> bool:
+    """A docstring, or the `pass` that it replaces."""
+    return isinstance(node, ast.Pass) or (isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant))
 
 
 def explain(error: BaseException, own_files: Iterable[Path]) -> str:

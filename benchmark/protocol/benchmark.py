@@ -9,6 +9,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_va
 
 from clbench.errors import unknown_name
 from clbench.files import fingerprint
+from clbench.protocol.hashing import hashed_fields
 from clbench.protocol.settings import (
     Recipe,
     ScratchRecipe,
@@ -22,6 +23,14 @@ from clbench.protocol.stages import Stages
 
 Share = Annotated[float, Field(gt=0, le=1)]
 Scenario = Literal["class-incremental", "task-incremental", "probe", "pretraining"]
+
+_OF_SWEEPS = {"validation_share", "rates", "betas", "scratch_epochs"}
+# Every other field is part of the protocol: it can be overridden, and enters the fingerprint.
+_NOT_OVERRIDABLE = (
+    {"name", "version", "description", "dataset", "scenario", "test_labels", "group", "stages", "input"}
+    | {"seeds", "backbone", "recipe", "tried_on", "method_recipes", "backbone_recipes"}
+    | {"reference", "scratch", "scratch_tried"}
+)
 
 
 class Pipeline(Settings):
@@ -150,16 +159,17 @@ class Benchmark(Settings):
 
     def protocol(self) -> dict[str, Any]:
         """What the benchmark fixes, and so what `--override` can change."""
-        fixed = {"tasks", "task_sizes", "class_order", "train_per_class", "test_per_class"}
-        if self.stages is None:
-            fixed |= {"validation_share", "rates", "betas", "scratch_epochs"}
-        return self.model_dump(mode="json", include=fixed) | self.input.model_dump(mode="json")
+        return self.model_dump(mode="json", include=self._fixed()) | self.input.model_dump(mode="json")
+
+    def _fixed(self) -> set[str]:
+        return type(self).model_fields.keys() - _NOT_OVERRIDABLE - (_OF_SWEEPS if self.stages else set())
 
     @property
     def fingerprint(self) -> str:
         """Changes when an edit makes old and new results unlike, even if the version was not raised."""
+        protocol = hashed_fields(self, "protocol", self._fixed()) | hashed_fields(self.input, "protocol")
         scratch = [(entry.architecture, entry.scratch) for entry in self.backbone_recipes if entry.scratch]
-        return fingerprint([self.scenario, self.protocol(), self.reference, self.scratch, scratch])
+        return fingerprint([self.scenario, protocol, self.reference, self.scratch, scratch])
 
     def overridden(self, overrides: Mapping[str, Any]) -> tuple["Benchmark", dict[str, Any]]:
         """The changed benchmark, and those overrides that really changed something."""

@@ -15,3 +15,5 @@ class Origin:
     """Its benchmark pins no labels, so rescoring took the entry's own on trust."""
     shipped: bool = False
     """One of the maintainers' scratch runs, which come with the package."""
+    superseded: str = ""
+    """What has changed since it ran, such as the version of its method."""

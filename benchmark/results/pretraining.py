@@ -5,17 +5,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 
-from clbench.files import fingerprint
+from clbench.results.identity import code_key, line_key, reference_key, settings_key
 from clbench.results.probes import ProbeScores, measurement, newest
-from clbench.results.ranking import (
-    Entry,
-    denominators,
-    describe_settings,
-    label_of,
-    latest_per_seed,
-    reference_key,
-    row_key,
-)
+from clbench.results.ranking import Entry, denominators, describe_settings, label_of, latest_per_seed
 from clbench.results.schema import Result, Stage
 
 _OF_STAGE_A = ("stage_a", "stage_a_epochs")
@@ -89,6 +81,7 @@ class Comparison:
             retrains = other.stage.data == "A+B" and run.starts_from == "random" and not run.changed_settings
             alike = (other.objective, other.stage.budget) == (point.objective, point.stage.budget)
             same_seeds = [run.seed for run in other.runs] == [run.seed for run in point.runs]
+            alike = alike and run.origin.superseded in ("", point.runs[0].origin.superseded)
             if retrains and alike and same_seeds and other is not point and not point.stage.is_stage_a:
                 return point.accuracy("all") - other.accuracy("all")
         return None
@@ -139,8 +132,7 @@ def _points(
     rows = defaultdict(list)
     for run in runs:
         assert run.stage is not None
-        line = fingerprint([row_key(run), run.config, run.stage.is_stage_a])
-        rows[line, run.stage.budget].append(run)
+        rows[line_key(run), run.stage.budget].append(run)
     points = [(line, _point(latest_per_seed(row), probes, scratch)) for (line, _), row in rows.items()]
     lines = defaultdict(set)
     for line, point in points:
@@ -165,11 +157,9 @@ def _point(
     label = label_of(first, name)
     alike = defaultdict(list)
     for probe in (probe for run in runs for probe in probes.get(run.id, [])):
-        alike[
-            measurement(probe), reference_key(probe), fingerprint([probe.config, probe.fingerprints.method])
-        ].append(probe)
+        alike[measurement(probe), reference_key(probe), settings_key(probe), code_key(probe)].append(probe)
     entries = defaultdict(list)
-    for (measured_by, key, _), found in alike.items():
+    for (measured_by, key, *_), found in alike.items():
         # Every backbone of the point, on the same seeds: else the mean would lean towards one.
         seeds = [sorted(probe.seed for probe in found if probe.probe_of == run.id) for run in runs]
         if all(of_run == seeds[0] for of_run in seeds):

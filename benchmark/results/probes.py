@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from clbench.protocol.registry import find_suite, suites
+from clbench.results.identity import shared_overrides, suite_key
 from clbench.results.ranking import Entry, describe_settings, rank
 from clbench.results.schema import Result
 
@@ -34,20 +35,16 @@ def group_names(groups: Mapping[str, str]) -> list[str]:
     return [ALL, *dict.fromkeys(group.title() for group in groups.values() if group)]
 
 
-def probe_overrides(run: Result) -> dict[str, object]:
-    """What a set of probes shares. Each one's data is its own."""
-    return {key: value for key, value in run.overrides.items() if key != "data"}
-
-
 def measurement(run: Result) -> str:
     """A name that is equal for probes made the same way."""
-    details = describe_settings(run.changed_settings | run.execution | probe_overrides(run))
+    details = describe_settings(run.changed_settings | run.execution | shared_overrides(run))
     return run.method + (f" ({details})" if details else "") + ("" if run.trains_backbone else f", {FROZEN}")
 
 
 def newest(entries: Iterable[Entry]) -> dict[str, Entry]:
     """For each benchmark. There are several only where its data or its recipe has changed."""
-    in_order = sorted(entries, key=lambda entry: max(run.environment.finished_at for run in entry.runs))
+    by_time = sorted(entries, key=lambda entry: max(run.environment.finished_at for run in entry.runs))
+    in_order = sorted(by_time, key=lambda entry: not entry.runs[0].origin.superseded)
     return {entry.runs[0].benchmark: entry for entry in in_order}
 
 
@@ -74,12 +71,12 @@ def summarise_probe_suites(results: Iterable[Result]) -> list[SuiteSummary]:
     for ranking in rank(results):
         run = ranking.example
         if run.kind == "probe" and ranking.entries:
-            by_backbone[
-                run.backbone, run.fingerprints.weights, describe_settings(probe_overrides(run))
-            ].append(ranking)
+            by_backbone[suite_key(run)].append(ranking)
     members = {name: {found.name: found.group for found in find_suite(name)} for name in suites()}
     summaries = []
-    for (backbone, _, overrides), rankings in by_backbone.items():
+    for rankings in by_backbone.values():
+        run = rankings[0].example
+        backbone, overrides = run.backbone, describe_settings(shared_overrides(run))
         names = {ranking.example.benchmark for ranking in rankings}
         fitting = [suite for suite, groups in members.items() if names & groups.keys()]
         if not fitting:

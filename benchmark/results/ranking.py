@@ -6,9 +6,12 @@ from dataclasses import dataclass, replace
 from statistics import fmean, stdev
 from typing import Any
 
-from clbench.files import fingerprint
+from clbench.protocol.access import Sees, StartsFrom
+from clbench.results.identity import line_key, ranking_key, reference_key
 from clbench.results.metrics import pooled_curve, relative_score
-from clbench.results.schema import Result, RunIdentity
+from clbench.results.schema import Result
+
+_UNRANKED: dict[str, str] = {Sees.ALL: "sees all tasks at once", Sees.SO_FAR: "sees earlier tasks' data"}
 
 
 @dataclass(frozen=True)
@@ -33,11 +36,11 @@ class Entry:
         """Why the row is shown for comparison only; empty if it competes."""
         if not all(run.checks is None or run.checks.batch_independent for run in self.runs):
             return "depends on the test batch"
+        if self.runs[0].origin.superseded:
+            return self.runs[0].origin.superseded
         if self.runs[0].kind == "probe":
             return ""
-        return {"all": "sees all tasks at once", "earlier": "sees earlier tasks' data"}.get(
-            self.runs[0].sees, ""
-        )
+        return _UNRANKED.get(self.runs[0].sees, "")
 
     @property
     def seeds(self) -> tuple[int, ...]:
@@ -49,7 +52,7 @@ class Entry:
 
     @property
     def replays(self) -> bool:
-        return any(run.cost.memory_images or run.sees != "current" for run in self.runs)
+        return any(run.cost.memory_images or run.sees != Sees.CURRENT for run in self.runs)
 
     @property
     def curve(self) -> list[float]:
@@ -87,6 +90,10 @@ class Ranking:
         return describe_settings(self.example.overrides)
 
     @property
+    def is_superseded(self) -> bool:
+        return all(entry.runs[0].origin.superseded for entry in self.entries)
+
+    @property
     def ranked(self) -> list[Entry]:
         return [entry for entry in self.entries if not entry.unranked_because]
 
@@ -103,9 +110,9 @@ class Ranking:
         at_once = (
             entry
             for entry in self.entries
-            if (entry.runs[0].sees, entry.runs[0].starts_from) == ("all", "pretrained")
+            if (entry.runs[0].sees, entry.runs[0].starts_from) == (Sees.ALL, StartsFrom.PRETRAINED)
         )
-        return next(at_once, None)
+        return min(at_once, key=lambda entry: bool(entry.runs[0].origin.superseded), default=None)
 
     def shows(self, results: Iterable[Result]) -> bool:
         """Whether any of these is ranked here. A shared reference counts only if nothing else was run."""
@@ -128,28 +135,22 @@ def settings_in_use(config: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in config.items() if not key.startswith(unused)}
 
 
-def reference_key(run: RunIdentity) -> str:
-    """Runs with the same key share one denominator."""
-    protocol = [run.benchmark, run.benchmark_version, run.fingerprints.benchmark, run.overrides, run.input]
-    protocol += [run.scenario, run.task_sizes]
-    return fingerprint([protocol, run.engine_version, run.fingerprints.data, run.architecture])
-
-
 def rank(results: Iterable[Result]) -> list[Ranking]:
-    pretrained: dict[tuple[str, str, str], list[Result]] = defaultdict(list)
+    pretrained: dict[str, list[Result]] = defaultdict(list)
     from_random: dict[str, list[Result]] = defaultdict(list)
     for run in results:
         if run.stage or run.probe_of:
             continue
-        if run.starts_from == "random":
+        if run.starts_from == StartsFrom.RANDOM:
             from_random[reference_key(run)].append(run)
         else:
-            pretrained[reference_key(run), run.backbone, run.fingerprints.weights].append(run)
+            pretrained[ranking_key(run)].append(run)
     # A run from random weights stands in every ranking of its architecture, or else in one of its own.
-    groups = [runs + from_random.get(key, []) for (key, _, _), runs in pretrained.items()]
-    groups += [runs for key, runs in from_random.items() if all(key != other[0] for other in pretrained)]
+    groups = [runs + from_random.get(reference_key(runs[0]), []) for runs in pretrained.values()]
+    joined = {reference_key(runs[0]) for runs in groups}
+    groups += [runs for key, runs in from_random.items() if key not in joined]
     rankings = [_ranking(runs) for runs in groups if any(run.status == "complete" for run in runs)]
-    return sorted(rankings, key=lambda ranking: (ranking.example.custom, ranking.title, ranking.overrides))
+    return sorted(rankings, key=lambda r: (r.example.custom, r.title, r.overrides, r.is_superseded))
 
 
 def denominators(results: Iterable[Result]) -> dict[str, float]:
@@ -161,13 +162,13 @@ def denominators(results: Iterable[Result]) -> dict[str, float]:
 def _ranking(group: Sequence[Result]) -> Ranking:
     rows: dict[str, list[Result]] = defaultdict(list)
     for run in group:
-        rows[fingerprint([row_key(run), run.config, run.is_reference])].append(run)
+        rows[line_key(run)].append(run)
     entries = {key: entry for key, runs in rows.items() if (entry := _entry(runs))}
 
-    def authority(key: str) -> tuple[bool, bool, float]:
+    def authority(key: str) -> tuple[bool, bool, bool, float]:
         """Among equals the strongest, so that nobody gains by adding a feeble one."""
         origin = rows[key][0].origin
-        return origin.shipped, origin.trust == "rerun", entries[key].accuracy
+        return not origin.superseded, origin.shipped, origin.trust == "rerun", entries[key].accuracy
 
     # The other references become ordinary rows.
     chosen = max(
@@ -187,12 +188,6 @@ def _ranking(group: Sequence[Result]) -> Ranking:
     return Ranking(tuple(ordered), reference, group[0])
 
 
-def row_key(run: Result) -> str:
-    """What the runs of one row share on every benchmark. The recipes differ between benchmarks."""
-    source = [run.origin.entry, run.origin.shipped]
-    return fingerprint([run.method, run.changed_settings, run.execution, run.fingerprints.method, source])
-
-
 def _entry(row: Sequence[Result]) -> Entry | None:
     runs = latest_per_seed([run for run in row if run.status == "complete"])
     failed = sorted({run.seed for run in row} - {run.seed for run in runs})
@@ -201,7 +196,9 @@ def _entry(row: Sequence[Result]) -> Entry | None:
 
 def label_of(run: Result, name: str = "") -> str:
     details = describe_settings(run.changed_settings | run.execution)
-    return (name or run.method) + (f" ({details})" if details else "")
+    return (
+        (name or run.method) + f" ({details})" * bool(details) + " [superseded]" * bool(run.origin.superseded)
+    )
 
 
 def latest_per_seed(runs: Sequence[Result]) -> tuple[Result, ...]:

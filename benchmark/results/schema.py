@@ -124,6 +124,8 @@ class RunIdentity(Record):
     kind: Literal["incremental", "probe", "pretraining"] = "incremental"
     engine_version: int
     method: str
+    versions: dict[str, PositiveInt] = Field(default_factory=dict)
+    """Of the built-in method and add-ons, or of those that a plug-in imports. An absent one is 1."""
     benchmark: str
     benchmark_version: int
     scenario: Scenario
@@ -138,6 +140,8 @@ class RunIdentity(Record):
     starts_from: str
     trains_backbone: bool = True
     config: dict[str, Any]
+    unhashed: list[str] = Field(default_factory=list)
+    """The keys of `config` that its id leaves out, because they are at their defaults."""
     execution: dict[str, Any] = Field(default_factory=dict)
     """A precision, a micro-batch or a deterministic mode that was asked for."""
     input: dict[str, Any]

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
+from clbench.results.identity import reference_key
 from clbench.results.origin import Origin
-from clbench.results.ranking import reference_key
 from clbench.results.schema import Result
 from clbench.results.store import read_result
 

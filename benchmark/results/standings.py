@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
+from clbench.results.identity import method_key, suite_key
 from clbench.results.metrics import relative_score
-from clbench.results.probes import probe_overrides
-from clbench.results.ranking import Entry, Ranking, describe_settings, row_key
+from clbench.results.ranking import Entry, Ranking
 
 
 @dataclass(frozen=True)
@@ -86,16 +86,11 @@ class Standings:
 
 
 def standings(benchmarks: Sequence[str], rankings: Iterable[Ranking]) -> list[Standings]:
-    groups: dict[tuple[bool, str, str, str], list[dict[str, Ranking]]] = defaultdict(list)
-    for ranking in sorted(rankings, key=lambda found: -found.example.benchmark_version):
+    groups: dict[tuple[bool, str, str], list[dict[str, Ranking]]] = defaultdict(list)
+    for ranking in sorted(rankings, key=lambda found: found.is_superseded):
         run = ranking.example
         if run.benchmark in benchmarks and ranking.entries:
-            key = (
-                run.custom,
-                run.backbone,
-                run.fingerprints.weights,
-                describe_settings(probe_overrides(run)),
-            )
+            key = run.custom, run.backbone, suite_key(run)
             # A benchmark that ran on two versions, or on other images, gives two tables.
             if not (free := next((table for table in groups[key] if run.benchmark not in table), None)):
                 groups[key].append(free := {})
@@ -107,7 +102,7 @@ def _standings(benchmarks: Sequence[str], rankings: Mapping[str, Ranking]) -> St
     lines: dict[str, list[dict[str, Entry]]] = defaultdict(list)
     for name, ranking in rankings.items():
         for entry in ranking.entries:
-            alike = lines[row_key(entry.runs[0])]
+            alike = lines[method_key(entry.runs[0])]
             if not (free := next((line for line in alike if name not in line), None)):
                 alike.append(free := {})
             free[name] = entry

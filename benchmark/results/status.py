@@ -1,8 +1,9 @@
 """The runs that commands have planned in a folder, who holds them, and how each stands."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Literal
 
@@ -57,13 +58,21 @@ def record_plan(out: Path, runs: Sequence[RunStatus]) -> None:
 
 
 def read_statuses(out: Path) -> list[RunStatus]:
-    runs: dict[str, RunStatus] = {}
-    for path in sorted((out / _PLANS).glob("*.json"), key=lambda path: path.stat().st_mtime_ns):
-        try:
-            runs |= {run.id: run for run in _STATUSES.validate_json(path.read_bytes())}
-        except (OSError, ValidationError):
-            log.warning("%s is damaged, so its runs are not shown. Repeating their command mends it.", path)
+    runs = {run.id: run for _, planned in _plans(out) for run in planned}
     return [_as_it_stands(run, out) for run in runs.values()]
+
+
+def planned_at(out: Path) -> dict[str, str]:
+    """By id: when a command last asked for the run, whether it was done by then or not."""
+    return {run.id: time for time, planned in _plans(out) for run in planned}
+
+
+def _plans(out: Path) -> Iterator[tuple[str, list[RunStatus]]]:
+    for seconds, path in sorted((path.stat().st_mtime, path) for path in (out / _PLANS).glob("*.json")):
+        try:
+            yield datetime.fromtimestamp(seconds, UTC).isoformat(), _STATUSES.validate_json(path.read_bytes())
+        except (OSError, ValidationError):
+            log.warning("%s is damaged, so `status` misses its runs. Repeating their command mends it.", path)
 
 
 def _as_it_stands(run: RunStatus, out: Path) -> RunStatus:

@@ -115,11 +115,3 @@ def without_duplicates(results: Mapping[Path, Result]) -> tuple[list[Result], li
         if kept != path and not expected:
             problems.append(f"{path} is a duplicate: {kept} holds the same run, {result.id}. Remove one.")
     return [results[path] for path in first.values()], problems
-
-
-def find_results(folders: Iterable[Path]) -> tuple[list[Result], list[str]]:
-    """All results on test data below these folders, each run once, and what is wrong with other files."""
-    paths = {path.resolve(): path for folder in folders for path in result_files(folder)}
-    results, unreadable = read_results(paths.values())
-    distinct, duplicates = without_duplicates(results)
-    return distinct, unreadable + duplicates

@@ -82,7 +82,9 @@ class Run:
             self.feature_folder,
             self.transform,
             self.meter,
-            fingerprint([self.spec.method.fingerprint, self.spec.configuration.plain()]),
+            fingerprint(
+                [self.spec.method.fingerprint, self.spec.method.versions, self.spec.configuration.plain()]
+            ),
             None if self.method.trains_backbone else digest(self.method.backbone.state_dict()),
             self.spec.setup.execution.micro_batch,
         )

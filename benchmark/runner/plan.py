@@ -10,7 +10,7 @@ import torch
 from clbench.errors import InputError
 from clbench.plugins.loader import LoadedMethod, MethodName, load_method
 from clbench.protocol.execution import Execution
-from clbench.results.ranking import reference_key
+from clbench.results.identity import reference_key
 from clbench.results.shipped import shipped_references
 from clbench.runner import preflight
 from clbench.runner.environment import choose_device, require_writable
@@ -183,9 +183,10 @@ def _has_shipped_reference(plan: Plan, setup: Setup) -> bool:
         if (run.benchmark, run.fingerprints.benchmark, run.architecture, run.overrides)
         == (benchmark.name, benchmark.fingerprint, setup.architecture, setup.overrides)
     ]
+    method = load_method(benchmark.reference)
+    fitting = [run for run in fitting if run.versions.get(run.method, 1) == method.versions.get(run.method)]
     if not fitting:
         return False
-    method = load_method(benchmark.reference)
     spec = RunSpec(setup, method, setup.configure(method, {}), benchmark.seeds[0], plan.workplace.out)
     # A dry run has not read the images, and takes them to be the usual ones.
     return not plan.is_addressable(spec) or reference_key(spec.identity) in map(reference_key, fitting)

@@ -8,10 +8,11 @@ from typing import Any, Literal
 
 from clbench.backbones.model import Backbone
 from clbench.errors import InputError
-from clbench.files import fingerprint
 from clbench.plugins.loader import LoadedMethod
 from clbench.protocol.configuration import Configuration
+from clbench.protocol.hashing import hashed_fields, unhashed_settings
 from clbench.protocol.settings import Settings
+from clbench.results import identity as ids
 from clbench.results.metrics import count_per_task
 from clbench.results.ranking import describe_settings
 from clbench.results.schema import Fingerprints, Result, RunIdentity
@@ -26,11 +27,7 @@ from clbench.results.store import (
 )
 from clbench.runner.setup import Setup, Stream
 
-ENGINE_VERSION = 1
-"""Part of every run's id. Raise it when a change to the harness changes what a run computes."""
-
 REFERENCES_FOLDER = "references"
-_DECIDE_TRAINING = {"engine_version", "architecture", "seed", "config", "execution", "input", "class_order"}
 
 RunState = Literal["done", "to run", "to resume", "to retry"]
 
@@ -90,7 +87,15 @@ class RunSpec:
 
     @cached_property
     def identity(self) -> RunIdentity:
-        return self._identify()
+        """A plug-in keeps the fingerprint of the first release in a folder where it ran under that."""
+        identity, text = self._identify(), self.method.fingerprints.text
+        if text == self.method.fingerprint or self._folder_of(identity).exists():
+            return identity
+        fingerprints = identity.fingerprints.model_copy(update={"method": text})
+        older = identity.model_copy(update={"fingerprints": fingerprints})
+        others = self.out.glob(f"*/*/{folder_name(identity.method)}/*/{RESULT_FILE}")
+        ran = self._folder_of(older).exists() or any(text.encode() in path.read_bytes() for path in others)
+        return older if ran else identity
 
     def _identify(self) -> RunIdentity:
         setup, split, scenario = self.setup, self.stream.split, self.setup.benchmark.scenario
@@ -98,8 +103,9 @@ class RunSpec:
             setup.require_validation(self.seed)
         return RunIdentity(
             kind=scenario if scenario in ("probe", "pretraining") else "incremental",
-            engine_version=ENGINE_VERSION,
+            engine_version=ids.ENGINE_VERSION,
             method=self.method.name,
+            versions=self.method.versions,
             benchmark=setup.benchmark.name,
             benchmark_version=setup.benchmark.version,
             scenario=scenario,
@@ -114,8 +120,9 @@ class RunSpec:
             starts_from=self.method.cls.starts_from,
             trains_backbone=self.method.cls.trains_backbone,
             config=self.configuration.plain(),
+            unhashed=unhashed_settings(self.config),
             execution=setup.execution.recorded(),
-            input=setup.pipeline.model_dump(mode="json"),
+            input=hashed_fields(setup.pipeline, "protocol"),
             class_order=list(split.class_order),
             task_sizes=list(split.task_sizes),
             test_counts=count_per_task(split, self.stream.test.labels),
@@ -129,7 +136,7 @@ class RunSpec:
 
     @cached_property
     def id(self) -> str:
-        return fingerprint(self.identity.model_dump(mode="json"))[:16]
+        return ids.run_id(self.identity)
 
     @cached_property
     def shared_training(self) -> Path | None:
@@ -137,17 +144,19 @@ class RunSpec:
         identity = self.identity
         if not (self.is_reference and identity.sees == "all" and identity.kind == "incremental"):
             return None
-        decisive = [identity.model_dump(mode="json", include=_DECIDE_TRAINING), self.method.fingerprint]
-        return self.out / REFERENCES_FOLDER / fingerprint([*decisive, self.stream.train.fingerprint])[:16]
+        return self.out / REFERENCES_FOLDER / ids.training_key(identity, self.stream.train.fingerprint)
 
     @property
     def home(self) -> Path:
         return self.out
 
-    @property
+    @cached_property
     def folder(self) -> Path:
-        names = (self.identity.benchmark, self.identity.backbone, self.identity.method)
-        return self.home.joinpath(*map(folder_name, names), f"seed{self.seed}-{self.id}")
+        return self._folder_of(self.identity)
+
+    def _folder_of(self, run: RunIdentity) -> Path:
+        names = map(folder_name, (run.benchmark, run.backbone, run.method))
+        return self.home.joinpath(*names, f"seed{run.seed}-{ids.run_id(run)}")
 
     @property
     def name(self) -> str:

@@ -3,7 +3,7 @@ import pytest
 import clbench
 from clbench.data.dataset import Dataset
 from clbench.plugins.registry import built_in_folder
-from clbench.results.store import find_results
+from clbench.entries.collect import collect
 from clbench.results.tuning import logs_in
 
 
@@ -21,7 +21,7 @@ def test_tuning_never_loads_test_data(lab, monkeypatch):
 
     assert loaded == ["train"]
     assert (log.tasks, trial.test_counts, trial.cost.train_images) == (2, [3 * 2, 2], 2 * 4 * 8)
-    assert find_results([lab.out]) == ([], [])
+    assert not collect([lab.out]).results
 
 
 def test_the_best_trial_wins_and_a_failed_one_is_logged(lab):

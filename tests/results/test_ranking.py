@@ -4,10 +4,10 @@ import statistics
 import pytest
 
 from clbench import InputError
+from clbench.entries.collect import collect
 from clbench.leaderboard.tables import ranking_notes, ranking_table
 from clbench.protocol.registry import find_benchmark
 from clbench.results.ranking import rank
-from clbench.results.store import find_results
 from support.runs import TINY_TOML, write
 
 
@@ -28,7 +28,7 @@ def test_a_row_is_the_mean_over_seeds_relative_to_the_reference(lab):
 def test_the_denominator_cannot_be_gamed(lab):
     report = lab.run("scratch,finetune", settings={"epochs": 1, "batchnorm": "frozen"}, reference=True)
     lab.run("scratch", seeds=5)
-    (ranking,) = rank(find_results([lab.out])[0])
+    (ranking,) = rank(collect([lab.out]).results)
     (reference,) = ranking.reference.runs
     assert reference == report.results[-1]
     assert (reference.config["epochs"], reference.config["batchnorm"]) == (8, "updating")
@@ -60,7 +60,7 @@ def test_an_edited_copy_cannot_pose_as_a_built_in_benchmark(lab):
 
 def test_runs_of_another_engine_are_neither_reused_nor_averaged(lab, monkeypatch):
     lab.run("ncm", reference=True)
-    monkeypatch.setattr("clbench.runner.spec.ENGINE_VERSION", 0)
+    monkeypatch.setattr("clbench.results.identity.ENGINE_VERSION", 0)
     (ranking,) = lab.run("ncm", seeds=1996, reference=True).rankings
     assert (ranking.entries[0].seeds, ranking.reference.runs[0].engine_version) == ((1996,), 0)
 
@@ -70,7 +70,7 @@ def test_the_table_shows_what_makes_rows_unequal(lab):
     first, second = lab.run("ncm", seeds="7,8").results
     ranking = rank(
         [
-            *find_results([lab.out / "tiny/tiny-resnet/joint"])[0],
+            *collect([lab.out / "tiny/tiny-resnet/joint"]).results,
             first,
             second.model_copy(update={"status": "failed"}),
         ]
@@ -80,7 +80,7 @@ def test_the_table_shows_what_makes_rows_unequal(lab):
         ["", "joint (unranked: sees all tasks at once)", "1"],
     ]
     lab.run("finetune")
-    assert "differ in their seeds" in ranking_notes(rank(find_results([lab.out])[0])[0])[2]
+    assert "differ in their seeds" in ranking_notes(rank(collect([lab.out]).results)[0])[2]
 
 
 def test_unlike_runs_never_share_a_ranking(lab):
@@ -90,7 +90,7 @@ def test_unlike_runs_never_share_a_ranking(lab):
     lab.run("ncm", limit=3)
     lab.run("ncm", overrides={"image_size": 8})
     lab.run("ncm", backbone="tiny-vit")
-    rankings = rank(find_results([lab.out])[0])
+    rankings = rank(collect([lab.out]).results)
     assert [(ranking.example.custom, labels(ranking)) for ranking in rankings] == [
         (False, ["finetune", "finetune (epochs=1)", "ncm"]),
         (False, ["ncm"]),
@@ -105,9 +105,9 @@ def test_unreadable_results_are_named_and_the_rest_are_read(lab):
     write(lab.out / "cut" / "result.json", good[:100])
     write(lab.out / "newer" / "result.json", json.dumps(json.loads(good) | {"schema_version": 99}))
     write(lab.out / "short" / "result.json", json.dumps(json.loads(good) | {"accuracy": [[50]]}))
-    results, problems = find_results([lab.out])
-    assert len(results) == 1
+    found = collect([lab.out])
+    assert len(found.results) == 1
     for problem, cause in zip(
-        problems, ["cannot be read", "Upgrade clbench", "accuracy row", "duplicate"], strict=True
+        found.problems, ["cannot be read", "Upgrade clbench", "accuracy row", "duplicate"], strict=True
     ):
         assert cause in problem

@@ -1,0 +1,88 @@
+"""What makes two runs the same run, the same row and the same ranking. Everyone else asks here."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from clbench.files import fingerprint
+from clbench.protocol.hashing import hashed_fields
+from clbench.results.schema import Result, RunIdentity
+
+ENGINE_VERSION = 1
+"""Raise it when a change to the harness, or to a part that methods share, changes what a run computes."""
+
+_DECIDE_TRAINING = ("engine_version", "architecture", "seed", "config", "execution", "input", "class_order")
+
+
+def run_id(run: RunIdentity) -> str:
+    return fingerprint(_decisive(run))[:16]
+
+
+def training_key(run: RunIdentity, train_images: str) -> str:
+    """Equal for runs that train alike on all these images at once, into whatever tasks they are split."""
+    decisive = _decisive(run)
+    return fingerprint([[decisive[key] for key in _DECIDE_TRAINING], code_key(run), train_images])[:16]
+
+
+def reference_key(run: RunIdentity) -> str:
+    """Equal for runs that share one scratch reference."""
+    protocol = [run.benchmark_version, run.fingerprints.benchmark, run.scenario, run.task_sizes]
+    return fingerprint([question_key(run), protocol, run.engine_version, run.fingerprints.data])
+
+
+def question_key(run: RunIdentity) -> str:
+    """Equal for the same command, even if the benchmark or its images have changed in between."""
+    return fingerprint([run.benchmark, run.overrides, run.input, run.architecture])
+
+
+def ranking_key(run: RunIdentity) -> str:
+    """Equal for runs that compete: they also start from the same weights."""
+    return fingerprint([reference_key(run), run.backbone, run.fingerprints.weights])
+
+
+def suite_key(run: RunIdentity) -> str:
+    """Equal for the rankings of several benchmarks that one table may sum up."""
+    return fingerprint([run.backbone, run.fingerprints.weights, shared_overrides(run)])
+
+
+def shared_overrides(run: RunIdentity) -> dict[str, Any]:
+    """Those that the benchmarks of a suite have in common. Each one's data is its own."""
+    return {key: value for key, value in run.overrides.items() if key != "data"}
+
+
+def code_key(run: RunIdentity) -> str:
+    """Equal for runs of the same version or source of a method."""
+    return fingerprint([run.fingerprints.method, _raised(run.versions)])
+
+
+def method_key(run: Result) -> str:
+    """Equal for one row of a suite's table. It leaves out the recipe, which differs between benchmarks."""
+    source = [run.origin.entry, run.origin.shipped]
+    return fingerprint([run.method, run.changed_settings, run.execution, code_key(run), source])
+
+
+def line_key(run: Result) -> str:
+    """Equal for one method with all its settings, on any seed and at any budget."""
+    return fingerprint([method_key(run), settings_key(run), run.is_shared])
+
+
+def settings_key(run: RunIdentity) -> str:
+    return fingerprint(_settings(run))
+
+
+def row_key(run: Result) -> str:
+    """Equal for runs that differ only in their seed, and so are averaged."""
+    return fingerprint([ranking_key(run), line_key(run), run.stage and run.stage.budget])
+
+
+def _decisive(run: RunIdentity) -> dict[str, Any]:
+    fields = hashed_fields(run, "run", RunIdentity.model_fields.keys() - {"versions", "unhashed"})
+    raised = _raised(run.versions)
+    return fields | {"config": _settings(run)} | ({"versions": raised} if raised else {})
+
+
+def _settings(run: RunIdentity) -> dict[str, Any]:
+    return {key: value for key, value in run.config.items() if key not in run.unhashed}
+
+
+def _raised(versions: Mapping[str, int]) -> dict[str, int]:
+    return {name: version for name, version in versions.items() if version != 1}
