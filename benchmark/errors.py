@@ -1,6 +1,7 @@
 """Errors that are shown to users as a message, never as a traceback."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 
@@ -39,3 +40,17 @@ def raise_together(problems: Iterable[str]) -> None:
     if distinct:
         items = "\n".join("- " + problem.replace("\n", "\n  ") for problem in distinct)
         raise InputError(f"{len(distinct)} problems:\n{items}")
+
+
+class Problems(list[str]):
+    """Gathers bad input, so that all of it is reported at once."""
+
+    @contextmanager
+    def gathering(self) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            self.append(str(error))
+
+    def raise_any(self) -> None:
+        raise_together(self)

@@ -7,6 +7,7 @@ from typing import Any
 from clbench.leaderboard import plots, tables
 from clbench.leaderboard.table import Table
 from clbench.results.ranking import Entry, Ranking, describe_settings, settings_in_use
+from clbench.protocol.scenarios.base import SCENARIOS
 from clbench.results.schema import Result, TuningLog
 from clbench.results.standings import Standings
 
@@ -14,7 +15,7 @@ Section = dict[str, Any]
 
 
 def ranking_section(ranking: Ranking, name: str) -> Section:
-    run, accuracy = ranking.example, f"{tables.ACCURACY[ranking.example.scenario]} (%)"
+    run, accuracy = ranking.example, f"{next(iter(SCENARIOS[ranking.example.scenario].columns))} (%)"
     rivals, references = _rivals_and_references(ranking)
 
     def against(cost: str, title: str) -> plots.Figure:
@@ -57,7 +58,7 @@ def _rivals_and_references(ranking: Ranking) -> tuple[list[Entry], list[Entry]]:
 
 def _curves(ranking: Ranking) -> plots.Figure:
     rivals, references = _rivals_and_references(ranking)
-    seen = "tasks" if ranking.example.scenario == "task-incremental" else "classes"
+    seen = "tasks" if SCENARIOS[ranking.example.scenario].score == "avg_acc" else "classes"
     return plots.lines_over_tasks(
         {entry.label: entry.curve for entry in rivals},
         f"Accuracy on the seen {seen} (%)",

@@ -12,6 +12,7 @@ from clbench.leaderboard.probe_sections import pretraining_section, suite_sectio
 from clbench.leaderboard.sections import Section, ranking_section, row_section, standings_section
 from clbench.leaderboard.table import Table, page_of, slug
 from clbench.protocol.registry import Suite, benchmarks, suites
+from clbench.protocol.scenarios.base import SCENARIOS
 from clbench.results.pretraining import compare_strategies
 from clbench.results.probes import summarise_probe_suites
 from clbench.results.ranking import Entry, Ranking, rank
@@ -19,13 +20,6 @@ from clbench.results.schema import Result
 from clbench.results.standings import standings
 
 Page = tuple[str, dict[str, Any]]
-
-_METHODS_TO_FILL = {
-    "class-incremental": "slca",
-    "task-incremental": "linear",
-    "probe": "finetune",
-    "pretraining": "continual,warm-start,retrain",
-}
 
 
 class Leaderboard:
@@ -86,7 +80,7 @@ class Leaderboard:
             "is_filled": bool(rankings or comparisons),
             "has_rows": bool(comparisons or any(found.entries for found in rankings)),
             "command": protocol
-            and f"clbench run --method {_METHODS_TO_FILL[protocol.scenario]} --benchmark {name}",
+            and f"clbench run --method {SCENARIOS[protocol.scenario].example_methods} --benchmark {name}",
             "published": figures and _published(published.benchmark_table(name, figures), figures),
             "against": against if against.rows else None,
             "differences": differences,
@@ -104,12 +98,12 @@ class Leaderboard:
     def _suite(self, suite: Suite, summaries: list[Section]) -> Section:
         members = [self._benchmarks[name] for name in suite.benchmarks]
         figures = published.figures_of(suite.benchmarks)
-        scenario = self.registered[suite.benchmarks[0]].scenario
-        found = [] if scenario == "probe" else standings(suite.benchmarks, self.rankings)
+        scenario = SCENARIOS[self.registered[suite.benchmarks[0]].scenario]
+        found = [] if scenario.kind == "probe" else standings(suite.benchmarks, self.rankings)
         sections = [standings_section(each, self._name(suite.name)) for each in found]
         comparisons = [section for member in members for section in member["comparisons"]]
         method = (
-            "linear,linear-replay" if figures and figures[0]["table"] == "4" else _METHODS_TO_FILL[scenario]
+            "linear,linear-replay" if figures and figures[0]["table"] == "4" else scenario.example_methods
         )
         return {
             "name": suite.name,

@@ -4,22 +4,18 @@ from collections.abc import Iterator, Sequence
 
 from clbench.leaderboard import published
 from clbench.leaderboard.table import GAP, Cell, Row, Table, page_of
+from clbench.protocol.scenarios.base import SCENARIOS
 from clbench.results.intervals import Interval, interval, paired_difference, verdict
 from clbench.results.ranking import Entry, Ranking, describe_settings
 from clbench.results.standings import Standing, Standings
 
-ACCURACY = {"class-incremental": "Last-Acc", "task-incremental": "Avg-Acc", "probe": "Accuracy"}
-_OTHER_METRICS = {
-    "class-incremental": {"Inc-Acc": "inc_acc", "Learning": "learning_acc", "Forgetting": "forgetting"},
-    "task-incremental": {"Learning": "learning_acc", "Forgetting": "forgetting"},
-    "probe": {},
-}
 _TEXT_COLUMNS = frozenset({"Method", "Checked"})
 
 
 def ranking_table(ranking: Ranking, name: str = "") -> Table:
     """Best first, with the scratch reference last."""
-    scenario, first = ranking.example.scenario, next(iter(ranking.ranked), None)
+    metrics, first = SCENARIOS[ranking.example.scenario].columns, next(iter(ranking.ranked), None)
+    score, *others = metrics
 
     def row(entry: Entry, place: int, aside: str) -> Row:
         behind = (
@@ -33,7 +29,7 @@ def ranking_table(ranking: Ranking, name: str = "") -> Table:
             Cell(as_relative(entry.relative)),
             Cell(as_interval(interval(list(entry.by_seed.values())))),
             Cell(as_interval(behind, "+")),
-            *(Cell(_mean(entry.metric(key))) for key in _OTHER_METRICS[scenario].values()),
+            *(Cell(_mean(entry.metric(metrics[title]))) for title in others),
             Cell(str(len(entry.seeds)) + "".join(f" ({seed} failed)" for seed in entry.failed_seeds)),
             Cell(_duration(entry.cost("seconds")), entry.cost("seconds")),
             Cell(scaled(entry.cost("flops"), "FLOP"), entry.cost("flops")),
@@ -47,7 +43,7 @@ def ranking_table(ranking: Ranking, name: str = "") -> Table:
         for place, entry in enumerate(ranking.entries, 1)
     ]
     rows += [row(ranking.reference, len(rows) + 1, "reference")] if ranking.reference else []
-    columns = ["Rank", "Method", "vs. scratch", ACCURACY[scenario], "vs. first", *_OTHER_METRICS[scenario]]
+    columns = ["Rank", "Method", "vs. scratch", score, "vs. first", *others]
     return Table(name, [*columns, "Seeds", "Time", "Compute", "State", "Checked"], rows, _TEXT_COLUMNS)
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from clbench import Backbone, InputError, LinearHead, Method, Need, RunError, Settings, Task, from_recipe
+from clbench import Sees, Backbone, InputError, LinearHead, Method, Need, RunError, Settings, Task, from_recipe
 from clbench.methods.gaussians import ClassGaussians
 
 NORM_EPSILON = 1e-7
@@ -80,7 +80,7 @@ def Aligned(base: type[Method]) -> type[Method]:
     """The method that trains as `base` does, but predicts with an aligned copy of its head."""
     if "align" in base.Config.model_fields:
         raise InputError("That method aligns its classifier already. Drop the +align.")
-    if base.sees == "all" or Need.BUDGET in base.needs:
+    if base.sees == Sees.ALL or Need.BUDGET in base.needs:
         raise InputError(
             "Alignment starts with the second task, and that method has only one. Drop the +align."
         )

@@ -3,14 +3,14 @@
 from torch import Tensor
 from torch.nn import functional as F
 
-from clbench import Batch, Method, ScratchRecipe, Task, fit
+from clbench import Sees, StartsFrom, Batch, Method, ScratchRecipe, Task, fit
 
 
 class Scratch(Method):
     data_parallel = True
     Config = ScratchRecipe
-    sees = "all"
-    starts_from = "random"
+    sees = Sees.ALL
+    starts_from = StartsFrom.RANDOM
 
     def learn(self, task: Task) -> None:
         self.head.grow(len(task.classes))

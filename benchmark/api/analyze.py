@@ -16,9 +16,11 @@ from clbench.plugins.loader import MethodName, load_method
 from clbench.progress import show_messages
 from clbench.protocol.benchmark import Benchmark
 from clbench.results.analysis import Studies, Study
-from clbench.runner.execute import Executor, known_tuning_logs
-from clbench.runner.plan import Workplace, prepare
-from clbench.runner.request import Target
+from clbench.runner.execute import Executor
+from clbench.runner.plan import prepare
+from clbench.runner.request import RunRequest
+from clbench.runner.resolve import setups_of
+from clbench.protocol.access import Sees
 from clbench.runner.spec import RunSpec
 
 ANALYSIS_FOLDER = "analysis"
@@ -53,21 +55,20 @@ def analyze(
 
     Runs that kept their checkpoints are reused; the others are trained, and keep theirs.
     """
-    typed = command("analyze", locals())
+    request = RunRequest.among(locals() | {"seeds": seed, "keep_checkpoints": True}, command("analyze", locals()))
     show_messages()
-    out, given = Path(out).expanduser(), settings or {}
+    out, given = request.out_folder, settings or {}
     comparison = load_method(joint)
-    if comparison.cls.sees != "all":
+    if comparison.cls.sees != Sees.ALL:
         raise InputError(
             f"{comparison.name} does not train on all tasks at once. Give --joint a method that does."
         )
-    target = Target(suite, benchmark, data, tasks, backbone, overrides or {}, limit)
-    if any(setup.benchmark.scenario != "class-incremental" for setup in target.setups()):
+    if any(setup.benchmark.scenario != "class-incremental" for setup in setups_of(request)):
         raise InputError(
             "analyze follows class-incremental runs. Choose such a benchmark, as in --suite lite."
         )
-    plan = prepare(method, target, Workplace(files.data_root(data_root), out, device), [given], seed)
-    if any(loaded.cls.sees == "all" for loaded in plan.methods):
+    plan = prepare(request)
+    if any(loaded.cls.sees == Sees.ALL for loaded in plan.methods):
         raise InputError(
             "A method that trains on all tasks at once has no steps to follow. Give it as --joint."
         )
@@ -76,7 +77,7 @@ def analyze(
             plan.add(setup, loaded, given, plan.seeds_of(setup)[0])
     plan.check()
     specs = [_with_checkpoints(spec) for spec in plan.specs]
-    results = Executor(plan.device, typed, SnapshotPolicy(keep=True), known_tuning_logs(out)).run_all(specs)
+    results = Executor(plan).run_all(specs)
     if failed := [result.method for result in results if result.status == "failed"]:
         raise RunError(f"Nothing was analysed, because these runs failed: {', '.join(failed)}.")
     if incomplete := [str(spec.folder) for spec in specs if not has_every_checkpoint(spec)]:

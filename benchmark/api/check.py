@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from clbench.errors import InputError
+from clbench.errors import InputError, Problems
 from clbench.inspection.conformance import BENCHMARK, PRETRAINING, SMALL_SETTINGS, Finding, Inspection
 from clbench.learning.checkpoints import SnapshotPolicy
 from clbench.learning.method import Need
@@ -14,8 +14,9 @@ from clbench.plugins.loader import LoadedMethod, MethodName
 from clbench.progress import quiet
 from clbench.protocol.settings import setting_fields
 from clbench.runner.execute import Executor
-from clbench.runner.plan import Workplace, prepare
-from clbench.runner.request import Problems, Target, load_methods
+from clbench.runner.plan import prepare
+from clbench.runner.request import RunRequest
+from clbench.runner.resolve import load_methods
 
 
 def check(
@@ -30,13 +31,13 @@ def check(
     given = _small_settings(loaded[0]) | dict(settings or {})
     backbone = backbone or ("tiny-vit" if Need.VIT in loaded[0].cls.needs else "tiny-resnet")
     with tempfile.TemporaryDirectory() as folder, globals_restored(), quiet():
-        workplace = Workplace(Path(folder), Path(folder), "cpu")
         benchmark = PRETRAINING if Need.BUDGET in loaded[0].cls.needs else BENCHMARK
-        plan = prepare(method, Target(benchmark=benchmark, backbone=backbone), workplace, [given])
+        request = RunRequest(method, benchmark=benchmark, backbone=backbone, out=folder, device="cpu")
+        plan = prepare(request, [given])
         plan.add_all(plan.setups[0], [(plan.methods[0], given)], benchmark.seeds[0])
         plan.check()
         *stage_a, spec = plan.specs
-        Executor(plan.device, "", SnapshotPolicy()).run_all(stage_a)
+        Executor(plan).run_all(stage_a)
         return Inspection(spec).findings()
 
 

@@ -58,7 +58,7 @@ def _differences(claimed: Result, again: Result, tolerance: float) -> list[str]:
     )
     for key in _COSTS:
         same[key] = math.isclose(getattr(claimed.cost, key), getattr(again.cost, key), rel_tol=COST_TOLERANCE)
-    theirs, ours = (dict(run.in_distribution or run.metrics or {}) for run in (claimed, again))
+    theirs, ours = claimed.figures, again.figures
     same |= {key: abs((value or 0) - (ours[key] or 0)) <= tolerance for key, value in theirs.items()}
     return [key for key, agrees in same.items() if not agrees]
 

@@ -1,18 +1,19 @@
 """`clbench.run`."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable
+from functools import wraps
+from inspect import signature
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any
+from typing import ParamSpec
 
 from clbench import files
 from clbench.api.command import command
 from clbench.errors import InputError, unknown_name
-from clbench.launch.local import parse_devices, run_on_devices
+from clbench.launch import local, slurm
 from clbench.launch.publishing import publish
-from clbench.launch.slurm import require_slurm, submit
 from clbench.learning import distributed
 from clbench.learning.checkpoints import SnapshotPolicy
 from clbench.learning.journal import require_tensorboard
@@ -27,13 +28,15 @@ from clbench.results.ranking import Ranking, rank
 from clbench.results.schema import Result
 from clbench.results.status import record_plan
 from clbench.results.tuning import read_tuning_log
-from clbench.runner.order import Order
+from clbench.runner.execute import carry_out
 from clbench.runner.overview import PlanOverview, overview
-from clbench.runner.plan import Plan, Workplace
+from clbench.runner.plan import Plan, plan_runs
 from clbench.runner.pretraining_setup import ProbeSetup
-from clbench.runner.request import Target
+from clbench.runner.request import RunRequest
 
-LAUNCHERS = ("local", "slurm")
+LAUNCHERS = {"local": local, "slurm": slurm}
+
+Arguments = ParamSpec("Arguments")
 
 log = logging.getLogger(__name__)
 
@@ -61,118 +64,58 @@ class Report:
         return [result for result in self.results if result.status == "failed"]
 
 
-def run(
-    method: MethodName | Sequence[MethodName],
-    *,
-    suite: str | None = None,
-    benchmark: str | Path | Benchmark | None = None,
-    data: str | Path | None = None,
-    tasks: int | None = None,
-    backbone: str | Path | None = None,
-    stage_a: str | Path | None = None,
-    seeds: str | int | Sequence[int] | None = None,
-    settings: Mapping[str, Any] | None = None,
-    tuned: str | Path | None = None,
-    overrides: Mapping[str, Any] | None = None,
-    limit: int | None = None,
-    data_root: str | Path | None = None,
-    out: str | Path = "runs",
-    device: str | None = None,
-    devices: str | Sequence[str | int] | None = None,
-    launcher: str = "local",
-    slurm: Mapping[str, Any] | None = None,
-    precision: str = "auto",
-    micro_batch: int | None = None,
-    deterministic: bool = False,
-    compile: str = "auto",
-    tensorboard: bool = False,
-    reference: bool = True,
-    skip_missing: bool = False,
-    dry_run: bool = False,
-    keep_checkpoints: bool = False,
-    snapshot_seconds: float = SnapshotPolicy.seconds,
-    snapshot_steps: int | None = None,
-) -> Report:
+def _with_arguments_of(
+    request_type: Callable[Arguments, RunRequest],
+) -> Callable[[Callable[[RunRequest], Report]], Callable[Arguments, Report]]:
+    """So that each option is declared once, and editors and `help` still show them all."""
+
+    def decorate(function: Callable[[RunRequest], Report]) -> Callable[Arguments, Report]:
+        @wraps(function)
+        def call(*arguments: Arguments.args, **options: Arguments.kwargs) -> Report:
+            return function(request_type(*arguments, **options))
+
+        vars(call)["__signature__"] = signature(request_type).replace(return_annotation=Report)
+        return call
+
+    return decorate
+
+
+@_with_arguments_of(RunRequest)
+def run(request: RunRequest) -> Report:
     """Run methods on benchmarks, continuing whatever an earlier call left, and render the leaderboard.
 
     The arguments are the options of `clbench run`. Bad input raises `InputError` before any training.
     A run that fails does not raise: it is in `Report.failed`.
     """
-    typed = command("run", locals())
+    request.command = command("run", {option.name: getattr(request, option.name) for option in fields(request)})
     show_messages()
-    out = Path(out).expanduser()
-    choices = {
-        "precision": precision,
-        "micro_batch": micro_batch,
-        "deterministic": deterministic,
-        "compile": compile,
-    }
-    _check_placement(device, devices, launcher, slurm)
-    workers = parse_devices(devices) if devices is not None else []
-    order = Order(
-        method,
-        Target(suite, benchmark, data, tasks, backbone, overrides or {}, limit, stage_a),
-        Workplace(
-            files.data_root(data_root),
-            out,
-            workers[0] if workers else device,
-            skip_missing,
-            dry_run,
-            validated(Execution, choices, "option"),
-            remote=launcher == "slurm",
-        ),
-        seeds,
-        settings or {},
-        read_tuning_log(Path(tuned)) if tuned else None,
-        reference,
-        SnapshotPolicy(snapshot_seconds, snapshot_steps, keep_checkpoints),
-        tensorboard,
-        typed,
-    )
-    if tensorboard:
+    if request.launcher not in LAUNCHERS:
+        raise unknown_name("launcher", request.launcher, LAUNCHERS)
+    launcher = LAUNCHERS[request.launcher]
+    launcher.require(request)
+    if request.tensorboard:
         require_tensorboard()
-    if workers or launcher == "slurm":
-        order.require_portable("--devices" if workers else "--launcher")
-    if launcher == "slurm" and not dry_run:
-        require_slurm(slurm or {})
     with quiet() if distributed.follows_under_torchrun() else nullcontext():
-        plan = order.plan()
+        plan = plan_runs(request)
         plan.check()
-        planned = overview(plan, "Slurm" if launcher == "slurm" else ", ".join(workers))
-        if dry_run:
+        planned = overview(plan)
+        if request.dry_run:
             return Report(planned)
         log.info("%s", planned.summary)
-        record_plan(out, [spec.status for spec in plan.specs])
-        if launcher == "slurm":
-            if submitted := submit(order, plan.specs, slurm or {}):
-                return Report(planned, submitted=submitted)
-        elif workers:
-            run_on_devices(order, workers)
+        record_plan(request.out_folder, [spec.status for spec in plan.specs])
+        if submitted := launcher.launch(request, plan.specs):
+            return Report(planned, submitted=submitted)
         # After other processes, this only gathers their results, and finishes what a dead one left.
-        with (
-            quiet()
-            if workers and all(spec.state() in ("done", "to retry") for spec in plan.specs)
-            else nullcontext()
-        ):
-            results = order.carry_out(plan, plan.specs)
+        gathers = request.workers and all(spec.state() in ("done", "to retry") for spec in plan.specs)
+        with quiet() if gathers else nullcontext():
+            results = carry_out(plan, plan.specs)
     if distributed.follows_under_torchrun():
         return Report(planned, results)
     return _report(plan, planned, results)
 
 
-def _check_placement(device: str | None, devices: object, launcher: str, slurm: object) -> None:
-    if launcher not in LAUNCHERS:
-        raise unknown_name("launcher", launcher, LAUNCHERS)
-    if slurm and launcher != "slurm":
-        raise InputError("--slurm goes with --launcher slurm.")
-    if devices is not None and device is not None:
-        raise InputError("Give --device or --devices, not both.")
-    if (devices is not None) + (launcher == "slurm") + distributed.under_torchrun() > 1:
-        raise InputError("--devices, --launcher slurm and torchrun each spread the work. Use one of them.")
-
-
 def _report(plan: Plan, planned: PlanOverview, results: list[Result]) -> Report:
-    stored, page = publish(plan.workplace.out)
+    stored, page = publish(plan.request.out_folder)
     of_probes = {spec.id for spec in plan.specs if isinstance(spec.setup, ProbeSetup)}
     ranked = [result for result in results if result.id not in of_probes]
     folders = {spec.id: spec.folder for spec in plan.specs}

@@ -26,7 +26,7 @@ def check(
     ] = None,
 ) -> None:
     """Check in seconds, on a tiny model, that a method keeps the rules."""
-    findings = clbench.check(method, settings=options.parse_pairs("--set", settings), backbone=backbone)
+    findings = clbench.check(**options.for_python(locals()))
     for finding in findings:
         print(f"{finding.outcome:<8} {finding.rule}")
         if finding.advice:
@@ -57,27 +57,9 @@ def tune(
     device: options.Device = None,
 ) -> None:
     """Search a method's settings on a fifth of the training data. Test data is never loaded."""
+    tuning = clbench.tune(**options.for_python(locals()))
     from clbench.results.ranking import describe_settings
 
-    tuning = clbench.tune(
-        method,
-        search=options.parse_pairs("--search", search),
-        suite=suite,
-        benchmark=benchmark,
-        data=data,
-        tasks=tasks,
-        trials=trials,
-        strategy=strategy,
-        first_tasks=first_tasks,
-        backbone=backbone,
-        seed=seed,
-        settings=options.parse_pairs("--set", settings),
-        overrides=options.parse_pairs("--override", overrides),
-        limit=limit,
-        data_root=data_root,
-        out=out,
-        device=device,
-    )
     rows = [
         [describe_settings(trial.settings), "failed" if trial.score is None else f"{trial.score:.1f}"]
         for trial in tuning.log.trials
@@ -111,22 +93,7 @@ def analyze(
     ] = "joint",
 ) -> None:
     """Probe the features after each task, and compare them by CKA with pre-trained and joint ones."""
-    analysis = clbench.analyze(
-        method,
-        suite=suite,
-        benchmark=benchmark,
-        data=data,
-        tasks=tasks,
-        backbone=backbone,
-        seed=seed,
-        settings=options.parse_pairs("--set", settings),
-        overrides=options.parse_pairs("--override", overrides),
-        limit=limit,
-        data_root=data_root,
-        out=out,
-        device=device,
-        joint=joint,
-    )
+    analysis = clbench.analyze(**options.for_python(locals()))
     from clbench.leaderboard.analysis_page import analysis_table
 
     for study in analysis.studies:

@@ -1,7 +1,7 @@
 """Options that several commands share."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -93,6 +93,19 @@ Deterministic = Annotated[
 Compile = Annotated[
     str, Option(metavar="auto|on|off", help="auto compiles long runs on CUDA.", rich_help_panel=_SPEED)
 ]
+
+_PAIRS = {"settings": "--set", "overrides": "--override", "search": "--search", "slurm": "--slurm"}
+
+
+def for_python(given: dict[str, Any]) -> dict[str, Any]:
+    """A command's options as the arguments of its Python call."""
+    arguments = dict(given)
+    for name, option in _PAIRS.items():
+        if name in given:
+            arguments[name] = parse_pairs(option, given[name], values_may_hold_equals=name == "slurm")
+    if "no_reference" in given:
+        arguments["reference"] = not arguments.pop("no_reference")
+    return arguments
 
 
 def parse_pairs(

@@ -49,37 +49,7 @@ def run(
     snapshot_steps: Annotated[int | None, typer.Option(help="Also save it after this many steps.")] = None,
 ) -> None:
     """Run methods on benchmarks. The same command again continues where it stopped."""
-    report = clbench.run(
-        method,
-        suite=suite,
-        benchmark=benchmark,
-        data=data,
-        tasks=tasks,
-        backbone=backbone,
-        stage_a=stage_a,
-        seeds=seeds,
-        settings=options.parse_pairs("--set", settings),
-        tuned=tuned,
-        overrides=options.parse_pairs("--override", overrides),
-        limit=limit,
-        data_root=data_root,
-        out=out,
-        device=device,
-        devices=devices,
-        launcher=launcher,
-        slurm=options.parse_pairs("--slurm", slurm, values_may_hold_equals=True),
-        precision=precision,
-        micro_batch=micro_batch,
-        deterministic=deterministic,
-        compile=compile,
-        tensorboard=tensorboard,
-        reference=not no_reference,
-        skip_missing=skip_missing,
-        dry_run=dry_run,
-        keep_checkpoints=keep_checkpoints,
-        snapshot_seconds=snapshot_seconds,
-        snapshot_steps=snapshot_steps,
-    )
+    report = clbench.run(**options.for_python(locals()))
     from clbench.cli.report import print_plan, print_report
 
     if dry_run:

@@ -13,11 +13,13 @@ from clbench.data.catalog import DATASETS
 from clbench.files import file_digest, fingerprint
 from clbench.protocol.benchmark import Benchmark
 from clbench.protocol.settings import ScratchRecipe, as_plain, resolve
-from clbench.protocol.splits import Split, split_for
+from clbench.protocol.scenarios.base import SCENARIOS
+from clbench.protocol.stream import NOT_SEEN
 from clbench.results.identity import run_id
-from clbench.results.metrics import accuracy_matrix, count_per_task, in_distribution, labels_digest, summarise
+from clbench.results.metrics import count_per_task, labels_digest, scores
 from clbench.results.schema import Result
-from clbench.results.store import NOT_SEEN, PREDICTIONS_FILE, RESULT_FILE, read_predictions
+from clbench.results.store import PREDICTIONS_FILE, RESULT_FILE, read_predictions
+from clbench.results.tuning import best_trial
 
 MAX_PREDICTION_BYTES = 200_000_000
 TOLERANCE = 1e-6
@@ -73,10 +75,8 @@ def _identity_faults(result: Result) -> Iterator[str]:
         yield "`changed_settings` disagrees with `config`"
     if not (result.checks and result.checks.batch_independent):
         yield "its predictions depend on the test batch"
-    if result.sweep:
-        scored = [trial for trial in result.sweep.trials if trial.score is not None]
-        if not scored or max(scored, key=lambda trial: trial.score or 0).settings != result.sweep.chosen:
-            yield "its sweep did not choose the trial that was best on validation images"
+    if result.sweep and not ((best := best_trial(result.sweep.trials)) and best.settings == result.sweep.chosen):
+        yield "its sweep did not choose the trial that was best on validation images"
 
 
 def _protocol_faults(result: Result, benchmark: Benchmark) -> Iterator[str]:
@@ -91,10 +91,9 @@ def _protocol_faults(result: Result, benchmark: Benchmark) -> Iterator[str]:
         yield "it claims to be a scratch reference, and its settings are not the benchmark's scratch recipe"
     if result.fingerprints.benchmark != benchmark.fingerprint:
         yield f"it ran another protocol than version {benchmark.version} of {benchmark.name}"
-    if benchmark.dataset in DATASETS and 0 <= result.seed < 2**32:
-        split = split_for(benchmark, DATASETS[benchmark.dataset].classes, result.seed)
-        if split != Split(tuple(result.class_order), tuple(result.task_sizes)):
-            yield f"its tasks are not those of seed {result.seed}"
+    known = benchmark.dataset in DATASETS and 0 <= result.seed < 2**32
+    if known and result.split != benchmark.split(DATASETS[benchmark.dataset].classes, result.seed):
+        yield f"its tasks are not those of seed {result.seed}"
 
 
 def _has_scratch_recipe(result: Result, benchmark: Benchmark) -> bool:
@@ -104,25 +103,23 @@ def _has_scratch_recipe(result: Result, benchmark: Benchmark) -> bool:
 
 
 def _score_faults(result: Result, labels: np.ndarray, predictions: np.ndarray) -> Iterator[str]:
-    split, rows = (
-        Split(tuple(result.class_order), tuple(result.task_sizes)),
-        1 if result.stage else len(result.task_sizes),
-    )
+    scenario, split = SCENARIOS[result.scenario], result.split
+    rows = sum(len(task.tests) for task in scenario.tasks(split, result.sees, None))
     if labels.ndim != 1 or predictions.shape != (rows, len(labels)):
         yield f"its predictions are not {rows} rows, each as long as its labels"
         return
-    if count_per_task(split, labels) != result.test_counts or sum(result.test_counts) != len(labels):
+    counts = count_per_task(scenario.task_of(split, labels), len(split.tasks))
+    if counts != result.test_counts or sum(counts) != len(labels):
         yield "`test_counts` disagrees with its labels"
         return
     if not np.isin(predictions, [NOT_SEEN, *result.class_order]).all():
         yield "it predicts labels that are not among its classes"
-    if result.in_distribution:
-        claimed, found = dict(result.in_distribution), dict(in_distribution(split, labels, predictions[0]))
-    else:
-        accuracy = accuracy_matrix(split, labels, predictions)
-        claimed, found = dict(result.metrics or {}), dict(summarise(accuracy, result.test_counts))
-        if not np.allclose(np.concatenate(accuracy), np.concatenate(result.accuracy), rtol=0, atol=TOLERANCE):
-            yield "its accuracy matrix is not what its predictions give"
-    for name, value in found.items():
+    ours = result.model_copy(update=scores(result, labels, predictions, complete=True))
+    if ours.accuracy and not np.allclose(
+        np.concatenate(ours.accuracy), np.concatenate(result.accuracy), rtol=0, atol=TOLERANCE
+    ):
+        yield "its accuracy matrix is not what its predictions give"
+    claimed = result.figures
+    for name, value in ours.figures.items():
         if (value is None) != (claimed[name] is None) or abs((value or 0) - (claimed[name] or 0)) > TOLERANCE:
             yield f"it claims {name} {claimed[name]}, and its predictions give {value}"

@@ -130,7 +130,7 @@ class Inspection:
         run = self._new_run()
         run.transform = transform = _RecordingTransform(run.transform.pipeline, run.device)
         constants = unsaved_arrays(run.method)
-        for index in range(len(run.stages)):
+        for index in range(len(run.tasks)):
             run.learn(index)
             hidden = [
                 name for name, content in unsaved_arrays(run.method).items() if constants.get(name) != content
@@ -208,7 +208,7 @@ def _logits(run: Run, index: int) -> Tensor:
 
 def _outcome(run: Run) -> str:
     state = dict(sorted(run.method.state_dict().items()))
-    return digest([state, run.predictions, _logits(run, len(run.stages) - 1)])
+    return digest([state, run.predictions, _logits(run, len(run.tasks) - 1)])
 
 
 def _ignores_its_batch(run: Run) -> bool:

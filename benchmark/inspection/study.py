@@ -16,7 +16,7 @@ from clbench.progress import progress_bar
 from clbench.results.analysis import Study, Trajectory
 from clbench.results.metrics import pooled_curve
 from clbench.results.store import read_result
-from clbench.runner.loop import build_method, stages_of
+from clbench.runner.loop import build_method
 from clbench.runner.setup import VALIDATION_SHARE
 from clbench.runner.spec import RunSpec
 
@@ -25,7 +25,7 @@ Embed = Callable[[Tensor], Tensor]
 
 def has_every_checkpoint(spec: RunSpec) -> bool:
     return all(
-        task_checkpoint(spec.checkpoint_folder, stage).exists() for stage in range(len(stages_of(spec)))
+        task_checkpoint(spec.checkpoint_folder, stage).exists() for stage in range(len(spec.tasks))
     )
 
 
@@ -65,7 +65,7 @@ def study(joint: RunSpec, specs: Sequence[RunSpec], device: torch.device) -> Stu
 
 def _embeds(spec: RunSpec, device: torch.device) -> Iterator[Embed]:
     """The method's `embed` after each task, on a copy rebuilt from that task's checkpoint."""
-    stages = len(stages_of(spec))
+    stages = len(spec.tasks)
     with progress_bar(f"Probing {spec.method.name}", stages) as advance:
         for stage in range(stages):
             method = build_method(spec).to(device)

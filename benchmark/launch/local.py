@@ -16,19 +16,27 @@ from clbench.errors import InputError, RunError
 from clbench.interrupts import Terminated, terminating_on
 from clbench.progress import show_messages
 from clbench.runner.environment import choose_device
-from clbench.runner.order import Order
+from clbench.runner.execute import carry_out
+from clbench.runner.plan import plan_runs
+from clbench.runner.request import RunRequest
+from clbench.runner.spec import RunSpec
 
 log = logging.getLogger(__name__)
 
 
-def parse_devices(devices: str | Sequence[str | int]) -> list[str]:
-    names = devices.replace(",", " ").split() if isinstance(devices, str) else list(map(str, devices))
-    if not names:
-        raise InputError("Give --devices the numbers of some GPUs, as in --devices 0,1.")
-    return [str(choose_device(name)) for name in names]
+def require(request: RunRequest) -> None:
+    if request.workers:
+        request.require_portable("--devices")
 
 
-def run_on_devices(order: Order, devices: Sequence[str]) -> None:
+def launch(request: RunRequest, specs: Sequence[RunSpec]) -> list[str]:
+    """Without `--devices` there is nothing to start: the calling process does all that is left."""
+    if request.workers:
+        _run_on(request.workers, request)
+    return []
+
+
+def _run_on(devices: Sequence[str], request: RunRequest) -> None:
     environment = {"OMP_NUM_THREADS": str(max(1, usable_cores() // len(devices))), **os.environ}
     workers: list[subprocess.Popen[bytes]] = []
     relays = []
@@ -41,7 +49,7 @@ def run_on_devices(order: Order, devices: Sequence[str]) -> None:
                     command, stdin=subprocess.PIPE, stderr=subprocess.PIPE, env=environment
                 )
                 workers.append(worker)
-                relays.append(Thread(target=_serve, args=(worker, order, device), daemon=True))
+                relays.append(Thread(target=_serve, args=(worker, request, device), daemon=True))
                 relays[-1].start()
             for worker in workers:
                 worker.wait()
@@ -59,11 +67,11 @@ def run_on_devices(order: Order, devices: Sequence[str]) -> None:
         log.warning("A process ended early: %s.", ", ".join(ended))
 
 
-def _serve(worker: subprocess.Popen[bytes], order: Order, device: str) -> None:
+def _serve(worker: subprocess.Popen[bytes], request: RunRequest, device: str) -> None:
     assert worker.stdin is not None
     assert worker.stderr is not None
     with suppress(BrokenPipeError), worker.stdin:
-        pickle.dump(replace(order, workplace=replace(order.workplace, device=device)), worker.stdin)
+        pickle.dump(request.on(device), worker.stdin)
     with worker.stderr:
         for line in worker.stderr:
             log.info("%s | %s", device, line.decode(errors="replace").rstrip())
@@ -72,11 +80,11 @@ def _serve(worker: subprocess.Popen[bytes], order: Order, device: str) -> None:
 def _work() -> int:
     # Ctrl-C reaches the whole process group. The parent turns it into a request to save and stop.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    order: Order = pickle.load(sys.stdin.buffer)
+    request: RunRequest = pickle.load(sys.stdin.buffer)
     show_messages()
     try:
-        plan = order.plan()
-        order.carry_out(plan, plan.specs)
+        plan = plan_runs(request)
+        carry_out(plan, plan.specs)
     except Terminated as stop:
         return 128 + stop.number
     except (InputError, RunError, OSError) as error:

@@ -20,7 +20,9 @@ from clbench.errors import InputError, RunError
 from clbench.interrupts import Terminated
 from clbench.launch.publishing import publish
 from clbench.progress import show_messages
-from clbench.runner.order import Order
+from clbench.runner.execute import carry_out
+from clbench.runner.plan import plan_runs
+from clbench.runner.request import RunRequest
 from clbench.runner.spec import RunSpec
 
 SLURM_FOLDER = "slurm"
@@ -32,41 +34,43 @@ DEFAULT_CPUS, DEFAULT_MEMORY_MB = 8, 32 * 1024
 _ONE_PROCESS = ("nodes", "ntasks", "ntasks_per_node", "array", "dependency")
 
 
-def require_slurm(options: Mapping[str, Any]) -> None:
+def require(request: RunRequest) -> None:
+    request.require_portable("--launcher")
+    if request.dry_run:
+        return
     if find_spec("submitit") is None:
         raise InputError(
             "--launcher slurm needs submitit: pip install submitit, or clbench's extra `cluster`."
         )
     if not all(map(shutil.which, ("sbatch", "srun", "sinfo"))):
         raise InputError("There is no sbatch here. Run this on the cluster's login node, or drop --launcher.")
-    if taken := [key for key in _ONE_PROCESS if key in options]:
+    if taken := [key for key in _ONE_PROCESS if key in (request.slurm or {})]:
         raise InputError(
             f"Each run is one process, in arrays that clbench orders itself. Drop --slurm {taken[0]}."
         )
 
 
-def submit(order: Order, jobs: Sequence[RunSpec], options: Mapping[str, Any]) -> list[str]:
-    """Submit the jobs that are not finished, and return Slurm's ids. An array waits for those it needs."""
+def launch(request: RunRequest, specs: Sequence[RunSpec]) -> list[str]:
+    """Submit the runs that are not finished, and return Slurm's ids. An array waits for those it needs."""
     import submitit
 
-    device = order.workplace.device
-    counts = [request.rpartition(":")[2] for request in _gpu_requests(_resources(order, options))]
+    device = request.device
+    counts = [asked.rpartition(":")[2] for asked in _gpu_requests(_resources(request))]
     if set(counts) - {"0", "none"} and (device or "auto").lower() == "auto":
         # Or a job whose GPU cannot be used would spend its days on the CPU.
         device = "cuda"
-    remote = replace(order, workplace=replace(order.workplace, remote=False, device=device))
     executor = submitit.SlurmExecutor(
-        order.workplace.out.absolute() / SLURM_FOLDER, max_num_timeout=MAX_REQUEUES
+        request.out_folder.absolute() / SLURM_FOLDER, max_num_timeout=MAX_REQUEUES
     )
     submitted: list[str] = []
     earlier: list[str] = []
-    for bundles in _levels([job for job in jobs if not job.finished()]):
+    for bundles in _levels([spec for spec in specs if not spec.finished()]):
         # Not afterok: one failed stage must not hold back the probes of the others.
         after = {"dependency": "afterany:" + ":".join(earlier)} if earlier else {}
-        executor.update_parameters(**_parameters(order, options, after))
+        executor.update_parameters(**_parameters(request, after))
         earlier = []
         for start in range(0, len(bundles), MAX_ARRAY):
-            tasks = [_Task(remote, Path.cwd(), ids) for ids in bundles[start : start + MAX_ARRAY]]
+            tasks = [_Task(request.on(device), Path.cwd(), ids) for ids in bundles[start : start + MAX_ARRAY]]
             try:
                 array = [job.job_id for job in executor.submit_array(tasks)]
             except submitit.core.utils.FailedJobError as error:
@@ -79,11 +83,11 @@ def submit(order: Order, jobs: Sequence[RunSpec], options: Mapping[str, Any]) ->
     return submitted
 
 
-def _parameters(order: Order, options: Mapping[str, Any], after: Mapping[str, str]) -> dict[str, Any]:
+def _parameters(request: RunRequest, after: Mapping[str, str]) -> dict[str, Any]:
     """What submitit does not know goes to sbatch as it is."""
     from submitit.slurm.slurm import _make_sbatch_string
 
-    values = _resources(order, options)
+    values = _resources(request)
     for key in ("setup", "srun_args"):
         if isinstance(values.get(key), str):
             values[key] = [values[key]] if key == "setup" else shlex.split(values[key])
@@ -95,10 +99,10 @@ def _parameters(order: Order, options: Mapping[str, Any], after: Mapping[str, st
     return {key: value for key, value in values.items() if key in known} | {"additional_parameters": others}
 
 
-def _resources(order: Order, options: Mapping[str, Any]) -> dict[str, Any]:
+def _resources(request: RunRequest) -> dict[str, Any]:
     """The user's options, and a default for each resource that they do not ask for in any form."""
-    values = DEFAULTS | {key: _typed(key, value) for key, value in options.items()}
-    if not _gpu_requests(values) and order.workplace.device != "cpu":
+    values = DEFAULTS | {key: _typed(key, value) for key, value in (request.slurm or {}).items()}
+    if not _gpu_requests(values) and request.device != "cpu":
         values["gpus_per_node"] = 1
     if not values.keys() & {"cpus_per_task", "cpus_per_gpu"}:
         values["cpus_per_task"] = DEFAULT_CPUS
@@ -139,46 +143,46 @@ def _minutes(time: str) -> int:
     return math.ceil((int(match[1] or 0) * 24 + hours) * 60 + minutes + seconds / 60)
 
 
-def _levels(jobs: Sequence[RunSpec]) -> list[list[tuple[str, ...]]]:
+def _levels(specs: Sequence[RunSpec]) -> list[list[tuple[str, ...]]]:
     """The ids for each task of each array.
 
     A stage's seeds on one probe are short, and share a task. So do references that share their training.
     """
     depths: dict[str, int] = {}
     levels: dict[int, dict[object, dict[str, None]]] = defaultdict(lambda: defaultdict(dict))
-    for job in jobs:
-        depths[job.id] = depths.get(job.requires.id, -1) + 1 if job.requires else 0
-        of_probe = job.identity.probe_of and (job.identity.probe_of, job.identity.benchmark)
-        bundle = of_probe or job.shared_training or job.id
-        levels[depths[job.id]][bundle][job.id] = None
+    for spec in specs:
+        depths[spec.id] = depths.get(spec.requires.id, -1) + 1 if spec.requires else 0
+        of_probe = spec.identity.probe_of and (spec.identity.probe_of, spec.identity.benchmark)
+        bundle = of_probe or spec.shared_training or spec.id
+        levels[depths[spec.id]][bundle][spec.id] = None
     return [list(map(tuple, levels[depth].values())) for depth in sorted(levels)]
 
 
 @dataclass(frozen=True)
 class _Task:
-    order: Order
+    request: RunRequest
     folder: Path
     ids: tuple[str, ...]
 
     def __call__(self) -> None:
         os.chdir(self.folder)
         show_messages()
-        plan = self.order.plan()
-        by_id = {job.id: job for job in plan.specs}
+        plan = plan_runs(self.request)
+        by_id = {spec.id: spec for spec in plan.specs}
         if not by_id.keys() >= set(self.ids):
             raise RunError(
                 "A method, the data or the weights changed after this was submitted. Submit it again."
             )
-        jobs = [job for run_id in self.ids for job in _with_requirements(by_id[run_id])]
+        specs = [spec for run_id in self.ids for spec in _with_requirements(by_id[run_id])]
         # submitit's own handler requeues the job. It gets the signal once the position is saved.
         requeue = signal.getsignal(signal.SIGUSR2)
         try:
-            results = self.order.carry_out(plan, jobs, (signal.SIGTERM, signal.SIGUSR2))
+            results = carry_out(plan, specs, (signal.SIGTERM, signal.SIGUSR2))
         except Terminated as stop:
             if stop.number == signal.SIGUSR2 and callable(requeue):
                 requeue(stop.number, None)
             sys.exit(128 + stop.number)
-        publish(self.order.workplace.out)
+        publish(self.request.out_folder)
         if failed := [result.error for result in results if result.error]:
             raise RunError(failed[0])
 
@@ -189,5 +193,5 @@ class _Task:
         return submitit.helpers.DelayedSubmission(self)
 
 
-def _with_requirements(job: RunSpec) -> list[RunSpec]:
-    return [*(_with_requirements(job.requires) if job.requires else []), job]
+def _with_requirements(spec: RunSpec) -> list[RunSpec]:
+    return [*(_with_requirements(spec.requires) if spec.requires else []), spec]

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from clbench.errors import unknown_name
+from clbench.errors import InputError, unknown_name
 from clbench.files import fingerprint
 from clbench.protocol.hashing import hashed_fields
 from clbench.protocol.settings import (
@@ -19,10 +19,11 @@ from clbench.protocol.settings import (
     setting_fields,
     validated,
 )
+from clbench.protocol.scenarios.base import SCENARIOS, ScenarioName
+from clbench.protocol.splits import Split, seeded_order
 from clbench.protocol.stages import Stages
 
 Share = Annotated[float, Field(gt=0, le=1)]
-Scenario = Literal["class-incremental", "task-incremental", "probe", "pretraining"]
 
 _OF_SWEEPS = {"validation_share", "rates", "betas", "scratch_epochs"}
 # Every other field is part of the protocol: it can be overridden, and enters the fingerprint.
@@ -87,7 +88,7 @@ class Benchmark(Settings):
     version: PositiveInt = 1
     description: str = ""
     dataset: str
-    scenario: Scenario = "class-incremental"
+    scenario: ScenarioName = "class-incremental"
     tasks: PositiveInt
     task_sizes: tuple[PositiveInt, ...] | None = None
     class_order: Literal["seeded", "natural"] | tuple[NonNegativeInt, ...] = "seeded"
@@ -120,18 +121,19 @@ class Benchmark(Settings):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        scenario = SCENARIOS[self.scenario]
         if self.task_sizes is not None and len(self.task_sizes) != self.tasks:
             raise ValueError(
                 f"task_sizes lists {len(self.task_sizes)} tasks, but tasks is {self.tasks}. Change both"
             )
         if (self.rates or self.betas) and not self.validation_share:
             raise ValueError("rates and betas are chosen on held-out images. Set validation_share above 0")
-        if (self.scenario == "pretraining") != (self.stages is not None):
+        if (scenario.kind == "pretraining") != (self.stages is not None):
             raise ValueError('[stages] and scenario = "pretraining" go together. Give both or neither')
-        if self.stages and (self.tasks != 2 or self.validation_share):
-            raise ValueError("pretraining has two tasks, A and B, and holds no images out")
-        if self.scenario == "probe" and self.tasks != 1:
-            raise ValueError("a probe is one task. Leave tasks at 1")
+        if scenario.task_count not in (None, self.tasks):
+            raise ValueError(f"{self.scenario} fixes the number of tasks. Leave tasks at {scenario.task_count}")
+        if self.stages and self.validation_share:
+            raise ValueError("pretraining holds no images out. Leave validation_share at 0")
         if self.reference in self.method_recipes:
             raise ValueError(f"the recipe of {self.reference} belongs in [scratch], not in [method_recipes]")
         parts: list[Benchmark | BackboneRecipe] = [self, *self.backbone_recipes]
@@ -140,6 +142,18 @@ class Benchmark(Settings):
             validated(Recipe, {k: v for k, v in flatten(part.recipe).items() if "." not in k}, "recipe key")
             validated(ScratchRecipe, part.scratch, "scratch key")
         return self
+
+    def split(self, classes: int, seed: int) -> Split:
+        if self.class_order == "seeded":
+            order = seeded_order(classes, seed)
+        else:
+            order = tuple(range(classes)) if self.class_order == "natural" else self.class_order
+        if not order or len(set(order)) < len(order) or max(order) >= classes:
+            raise InputError(f"class_order must list different labels from 0 to {classes - 1}, not {order}.")
+        sizes = self.task_sizes or SCENARIOS[self.scenario].task_sizes(len(order), self.tasks)
+        if sum(sizes) != len(order):
+            raise InputError(f"task_sizes add up to {sum(sizes)}, but they must cover the {len(order)} classes.")
+        return Split(order, sizes)
 
     def recipe_for(self, method: str, architecture: str, pretraining: str) -> dict[str, Any]:
         recipe = flatten(self.recipe)

@@ -7,7 +7,6 @@ from itertools import accumulate
 import numpy as np
 
 from clbench.errors import InputError
-from clbench.protocol.benchmark import Benchmark
 
 
 @dataclass(frozen=True)
@@ -15,6 +14,7 @@ class Split:
     class_order: tuple[int, ...]
     """Official labels in order of arrival. Methods know a class by its place in this order."""
     task_sizes: tuple[int, ...]
+    """How many new classes each task brings."""
 
     @property
     def tasks(self) -> list[range]:
@@ -51,18 +51,3 @@ def task_sizes(classes: int, tasks: int) -> tuple[int, ...]:
     if last > 0:
         return (size,) * (tasks - 1) + (last,)
     return tuple(classes // tasks + (task < classes % tasks) for task in range(tasks))
-
-
-def split_for(benchmark: Benchmark, classes: int, seed: int) -> Split:
-    if benchmark.class_order == "seeded":
-        order = seeded_order(classes, seed)
-    elif benchmark.class_order == "natural":
-        order = tuple(range(classes))
-    else:
-        order = benchmark.class_order
-        if not order or len(set(order)) < len(order) or max(order) >= classes:
-            raise InputError(f"class_order must list different labels from 0 to {classes - 1}, not {order}.")
-    sizes = benchmark.task_sizes or task_sizes(len(order), benchmark.tasks)
-    if sum(sizes) != len(order):
-        raise InputError(f"task_sizes add up to {sum(sizes)}, but they must cover the {len(order)} classes.")
-    return Split(order, sizes)

@@ -3,28 +3,29 @@
 import hashlib
 from collections.abc import Sequence
 from statistics import fmean
+from typing import Any
 
 import numpy as np
 
-from clbench.protocol.splits import Split
-from clbench.results.schema import InDistribution, Metrics
+from clbench.protocol.scenarios.base import SCENARIOS
+from clbench.results.schema import InDistribution, Metrics, RunIdentity
 
 
 def labels_digest(labels: np.ndarray) -> str:
     return hashlib.sha256(labels.astype("<i8").tobytes()).hexdigest()
 
 
-def count_per_task(split: Split, labels: np.ndarray) -> list[int]:
-    return [int(np.isin(labels, split.official(classes)).sum()) for classes in split.tasks]
+def count_per_task(task_of: np.ndarray, tasks: int) -> list[int]:
+    return [int((task_of == task).sum()) for task in range(tasks)]
 
 
-def accuracy_matrix(split: Split, labels: np.ndarray, predictions: np.ndarray) -> list[list[float]]:
+def accuracy_by_task(task_of: np.ndarray, correct: np.ndarray, tasks: int) -> list[float]:
+    return [100 * int(correct[task_of == task].sum()) / int((task_of == task).sum()) for task in range(tasks)]
+
+
+def accuracy_matrix(task_of: np.ndarray, labels: np.ndarray, predictions: np.ndarray) -> list[list[float]]:
     """Row t holds the accuracy on tasks 0..t after learning task t."""
-    members = [np.isin(labels, split.official(classes)) for classes in split.tasks]
-    return [
-        [100 * int((row[mask] == labels[mask]).sum()) / int(mask.sum()) for mask in members[: task + 1]]
-        for task, row in enumerate(predictions)
-    ]
+    return [accuracy_by_task(task_of, row == labels, task + 1) for task, row in enumerate(predictions)]
 
 
 def pooled_curve(accuracy: Sequence[Sequence[float]], test_counts: Sequence[int]) -> list[float]:
@@ -46,10 +47,17 @@ def summarise(accuracy: Sequence[Sequence[float]], test_counts: Sequence[int]) -
     )
 
 
-def in_distribution(split: Split, labels: np.ndarray, predictions: np.ndarray) -> InDistribution:
-    """From the one row of a pretraining run, which chose among all the classes that its head knows."""
-    a, b = accuracy_matrix(split, labels, np.stack([predictions, predictions]))[-1]
-    return InDistribution(a=a, b=b, all=fmean([a, b], weights=count_per_task(split, labels)))
+def scores(run: RunIdentity, labels: np.ndarray, predictions: np.ndarray, *, complete: bool) -> dict[str, Any]:
+    """The fields of a result that follow from its predictions. `verify` computes them again."""
+    task_of = SCENARIOS[run.scenario].task_of(run.split, labels)
+    accuracy = [] if run.stage else accuracy_matrix(task_of, labels, predictions)
+    found: dict[str, Any] = {"accuracy": accuracy, "metrics": None, "in_distribution": None}
+    if complete and run.stage:
+        a, b = accuracy_by_task(task_of, predictions[0] == labels, 2)
+        found["in_distribution"] = InDistribution(a=a, b=b, all=fmean([a, b], weights=run.test_counts))
+    elif complete:
+        found["metrics"] = summarise(accuracy, run.test_counts)
+    return found
 
 
 def relative_score(accuracy: float, scratch: float) -> float | None:

@@ -7,6 +7,7 @@ from statistics import fmean, stdev
 from typing import Any
 
 from clbench.protocol.access import Sees, StartsFrom
+from clbench.protocol.scenarios.base import SCENARIOS
 from clbench.results.identity import line_key, ranking_key, reference_key
 from clbench.results.metrics import pooled_curve, relative_score
 from clbench.results.schema import Result
@@ -56,7 +57,7 @@ class Entry:
 
     @property
     def curve(self) -> list[float]:
-        by_task = self.runs[0].scenario == "task-incremental"
+        by_task = SCENARIOS[self.runs[0].scenario].score == "avg_acc"
         curves = [
             pooled_curve(run.accuracy, [1] * len(run.test_counts) if by_task else run.test_counts)
             for run in self.runs

@@ -2,9 +2,10 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, PrivateAttr, model_validator
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, PrivateAttr, model_validator
 
-from clbench.protocol.benchmark import Scenario
+from clbench.protocol.scenarios.base import SCENARIOS, Kind, ScenarioName
+from clbench.protocol.splits import Split
 from clbench.results.origin import Origin
 
 SCHEMA_VERSION = 1
@@ -24,8 +25,8 @@ class Metrics(Record):
     learning_acc: Percentage
     forgetting: Annotated[float, Field(ge=-100.000001, le=100.000001)] | None
 
-    def score(self, scenario: Scenario) -> float:
-        return self.avg_acc if scenario == "task-incremental" else self.last_acc
+    def score(self, scenario: str) -> float:
+        return getattr(self, SCENARIOS[scenario].score)
 
 
 class Cost(Record):
@@ -121,14 +122,14 @@ class InDistribution(Record):
 class RunIdentity(Record):
     """All that decides a run's outcome. It is known before the run starts, and its hash is the run's id."""
 
-    kind: Literal["incremental", "probe", "pretraining"] = "incremental"
+    kind: Kind = "incremental"
     engine_version: int
     method: str
     versions: dict[str, PositiveInt] = Field(default_factory=dict)
     """Of the built-in method and add-ons, or of those that a plug-in imports. An absent one is 1."""
     benchmark: str
     benchmark_version: int
-    scenario: Scenario
+    scenario: ScenarioName
     backbone: str
     architecture: str
     seed: int
@@ -146,12 +147,16 @@ class RunIdentity(Record):
     """A precision, a micro-batch or a deterministic mode that was asked for."""
     input: dict[str, Any]
     class_order: list[int]
-    task_sizes: list[PositiveInt] = Field(min_length=1)
+    task_sizes: list[NonNegativeInt] = Field(min_length=1)
     test_counts: list[Annotated[int, Field(gt=0, le=10**9)]]
     fingerprints: Fingerprints
     stage: Stage | None = None
     probe_of: str | None = None
     """The id of the pretraining run whose backbone this run probes."""
+
+    @property
+    def split(self) -> Split:
+        return Split(tuple(self.class_order), tuple(self.task_sizes))
 
 
 class Result(RunIdentity):
@@ -176,7 +181,8 @@ class Result(RunIdentity):
     @model_validator(mode="after")
     def _whole_when_complete(self) -> Self:
         tasks = len(self.task_sizes)
-        pretraining = {self.kind == "pretraining", self.scenario == "pretraining", self.stage is not None}
+        scenario = SCENARIOS[self.scenario]
+        pretraining = {self.kind == "pretraining", scenario.kind == "pretraining", self.stage is not None}
         if len(pretraining) > 1 or (self.stage and tasks != 2) or (self.in_distribution and not self.stage):
             raise ValueError("kind, scenario, stage and task_sizes disagree on whether this is pretraining")
         triangular = [len(row) for row in self.accuracy] == list(range(1, tasks + 1))
@@ -202,6 +208,10 @@ class Result(RunIdentity):
         copy = self.model_copy()
         copy._origin = origin
         return copy
+
+    @property
+    def figures(self) -> dict[str, float | None]:
+        return dict(self.in_distribution or self.metrics or {})
 
     @property
     def score(self) -> float:

@@ -17,8 +17,6 @@ RESULT_FILE = "result.json"
 PREDICTIONS_FILE = "predictions.npz"
 CHECKPOINTS_FOLDER = "checkpoints"
 MAX_RESULT_BYTES = 5_000_000
-NOT_SEEN = -1
-"""The prediction for an image whose class has not arrived yet."""
 
 
 class NewerFormatError(InputError):

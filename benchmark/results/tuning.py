@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from clbench.errors import InputError
-from clbench.results.schema import SCHEMA_VERSION, TuningLog
+from clbench.results.schema import SCHEMA_VERSION, Trial, TuningLog
 
 TUNING_FOLDER = "tuning"
 
@@ -47,3 +47,9 @@ def logs_behind(method: str, config: Mapping[str, Any], logs: Iterable[TuningLog
         ):
             used.append(log)
     return used
+
+
+def best_trial(trials: Iterable[Trial]) -> Trial | None:
+    """The earlier wins a tie."""
+    scored = [trial for trial in trials if trial.score is not None]
+    return max(scored, key=lambda trial: trial.score or 0, default=None)

@@ -17,7 +17,6 @@ from clbench.learning.frozen import frozen_embed
 from clbench.learning.network_state import has_hooks
 from clbench.learning.passes import Pass, eval_mode, inference_batch_size
 from clbench.learning.randomness import random_at, seed_globals
-from clbench.protocol.splits import Split
 from clbench.runner.advice import is_out_of_memory
 
 # As a share of the logits' spread. GPUs choose another algorithm for another batch size.
@@ -79,19 +78,6 @@ def is_batch_independent(method: Classifier, batch: Tensor) -> bool:
     spread = float(ordinary.max() - ordinary.min()) if ordinary.numel() else 0.0
     tolerance = CPU_TOLERANCE if batch.device.type == "cpu" else GPU_TOLERANCE
     return torch.allclose(together, alone, rtol=tolerance / 10, atol=tolerance * spread)
-
-
-def predict(logits: np.ndarray, labels: np.ndarray, split: Split, *, task_known: bool) -> np.ndarray:
-    """Official labels. With `task_known`, an image's own label serves only to find its task's logits."""
-    official = np.array(split.class_order)
-    if not task_known:
-        return official[logits.argmax(axis=1)]
-    arrival, chosen = split.arrival(labels), np.zeros(len(labels), dtype=np.int64)
-    for classes in split.tasks:
-        members = (arrival >= classes.start) & (arrival < classes.stop)
-        if members.any():
-            chosen[members] = classes.start + logits[members, classes.start : classes.stop].argmax(axis=1)
-    return official[chosen]
 
 
 def _checked(logits: object, images: int, classes: int) -> Tensor:

@@ -4,7 +4,9 @@ import errno
 import logging
 import time
 import traceback
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from itertools import chain
+from signal import SIGTERM
 from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -26,8 +28,8 @@ from clbench.runner.advice import advise_on_memory
 from clbench.runner.environment import describe_environment, now, reset_peak_memory
 from clbench.runner.hardware import tuned_for
 from clbench.runner.loop import Run
-from clbench.runner.pretraining_jobs import StageSpec
-from clbench.runner.pretraining_run import StageRun
+from clbench.runner.plan import Plan
+from clbench.interrupts import terminating_on
 from clbench.runner.spec import RunSpec
 from clbench.runner.sweep import SweptRun
 
@@ -38,15 +40,18 @@ _DISK_IS_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
+def carry_out(plan: Plan, specs: Sequence[RunSpec], signals: Collection[int] = (SIGTERM,)) -> list[Result]:
+    """In this process, or with the others of torchrun. Each of `signals` saves the position and stops."""
+    with terminating_on(*signals), distributed.joined(plan.device):
+        return Executor(plan).run_all(specs)
+
+
 class Executor:
-    device: torch.device
-    command: str
-    snapshots: SnapshotPolicy
-    tuning_logs: Sequence[TuningLog] = ()
-    tensorboard: bool = False
-    since: str = field(default_factory=now)
-    """A run that has failed since then is not tried again: another process of this command has just tried."""
+    def __init__(self, plan: Plan) -> None:
+        self.request, self.device = plan.request, plan.device
+        folders = (self.request.out_folder / TUNING_FOLDER, built_in_folder() / TUNING_FOLDER)
+        self.tuning_logs = [*filter(None, [self.request.tuning]), *chain(*map(logs_in, folders))]
+        """The user's searches, and those behind the built-in methods' defaults."""
 
     def run_all(self, specs: Sequence[RunSpec]) -> list[Result]:
         """Runs that other processes hold are left until last, and then waited for.
@@ -85,8 +90,9 @@ class Executor:
                 distributed.is_main() and all(try_to_lock(spec.out, name, held) for name in locks)
             ):
                 return None
+            # A failure since the command began is that of another of its processes, and stands.
             stored = distributed.from_main(
-                distributed.is_main() and (self._finished(spec) or spec.failed_since(self.since))
+                distributed.is_main() and (self._finished(spec) or spec.failed_since(self.request.placed_at))
             )
             log.info("%s: %s", heading, "failed" if stored and stored.error else _STATES[spec.state()])
             result = stored or self._run(spec)
@@ -106,19 +112,17 @@ class Executor:
 
     def _run(self, spec: RunSpec) -> Result:
         reset_peak_memory(self.device)
-        checkpoints = Checkpoints(spec.checkpoint_folder, self.snapshots)
+        checkpoints = Checkpoints(spec.checkpoint_folder, self.request.snapshots)
         with (
-            closing(Journal(spec.folder, tensorboard=self.tensorboard)) as journal,
+            closing(Journal(spec.folder, tensorboard=self.request.tensorboard)) as journal,
             globals_restored(),
             tuned_for(self.device, spec.setup.execution),
         ):
-            journal.write("start", command=self.command, device=str(self.device))
+            journal.write("start", command=self.request.command, device=str(self.device))
             if distributed.is_main() and spec.failed_since(""):
                 # If this attempt is interrupted, the old failure must not stand for it.
                 (spec.folder / RESULT_FILE).unlink(missing_ok=True)
             run = start(spec, self.device, checkpoints, cache_dir() / "features", journal)
-            if spec.shared_training:
-                run.share_training(spec.shared_training)
             result = self._outcome(run)
             journal.write(result.status, seconds=result.cost.seconds, error=result.error)
         return distributed.from_main(result)
@@ -172,11 +176,12 @@ class Executor:
                 phases={name: round(seconds, 2) for name, seconds in run.meter.phases.items()},
                 **{name: round(value) for name, value in asdict(counts).items()},
             ),
+            probe_groups=spec.probe_groups,
             checks=checks,
             changed_settings=spec.changed_settings,
             notes=[str(note) for note in run.method.notes],
             tuning=logs_behind(identity.method, identity.config, self.tuning_logs),
-            environment=describe_environment(self.device, self.command, run.method.backbone.compute_mode),
+            environment=describe_environment(self.device, self.request.command, run.method.backbone.compute_mode),
         )
 
 
@@ -190,10 +195,5 @@ def start(
     feature_folder: Path,
     journal: Journal | None = None,
 ) -> Run:
-    kind = StageRun if isinstance(spec, StageSpec) else SweptRun if spec.configuration.sweep else Run
+    kind = SweptRun if spec.configuration.sweep else Run
     return kind(spec, device, checkpoints, feature_folder, journal)
-
-
-def known_tuning_logs(out: Path) -> list[TuningLog]:
-    """The user's searches, and those behind the built-in methods' defaults."""
-    return logs_in(out / TUNING_FOLDER) + logs_in(built_in_folder() / TUNING_FOLDER)

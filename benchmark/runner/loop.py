@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from clbench.data.images import ImageSet, Indices
 from clbench.files import fingerprint
 from clbench.learning import distributed
 from clbench.learning.checkpoints import Checkpoints, load_checkpoint
@@ -22,13 +21,16 @@ from clbench.learning.state import StateError, capture, digest, restore, save_tr
 from clbench.learning.task import Task
 from clbench.learning.transforms import Transform
 from clbench.progress import progress_bar
-from clbench.results.metrics import accuracy_matrix, summarise
-from clbench.results.store import NOT_SEEN, write_predictions
+from clbench.results.metrics import accuracy_by_task, scores
+from clbench.results.store import write_predictions
 from clbench.runner.advice import advise_on_head
 from clbench.runner.environment import peak_memory
-from clbench.runner.evaluate import is_batch_independent, logits_for, predict
+from clbench.runner.evaluate import is_batch_independent, logits_for
 from clbench.runner.hardware import choose_compute_mode, prepare_network
 from clbench.runner.memory_limits import images_in_memory
+from clbench.protocol.scenarios.base import TaskSpec
+from clbench.protocol.stream import NOT_SEEN
+from clbench.runner.parents import SuppliedParent, hand_on, inherit
 from clbench.runner.spec import RunSpec
 
 BATCH_CHECK_IMAGES = 16
@@ -40,13 +42,10 @@ def build_method(spec: RunSpec, *, rehearsal: bool = False) -> Method:
     seed_globals(spec.seed, "backbone")
     backbone = spec.build_backbone(rehearsal=rehearsal)
     seed_globals(spec.seed, "method")
-    return spec.method.cls(backbone, spec.config)
-
-
-def stages_of(spec: RunSpec) -> list[range]:
-    """The classes of each call of `learn`."""
-    split = spec.stream.split
-    return [range(len(split.class_order))] if spec.method.cls.sees == "all" else split.tasks
+    method = spec.method.cls(backbone, spec.config)
+    if isinstance(spec.parent, SuppliedParent) and spec.parent.backbone:
+        method.notes.append("Stage A was a backbone alone, so the head and all else started afresh.")
+    return method
 
 
 class Run:
@@ -60,17 +59,70 @@ class Run:
     ) -> None:
         self.feature_folder, self.journal = feature_folder, journal or Journal()
         self.spec, self.device, self.checkpoints = spec, device, checkpoints
-        self.stream, self.split = spec.stream, spec.stream.split
+        self.stream, self.split, self.tasks = spec.stream, spec.stream.split, spec.tasks
         self.transform = Transform(spec.setup.pipeline, device)
         self.resident_train = ResidentImages(self.stream.train, device)
         self.resident_test = ResidentImages(self.stream.test, device)
-        self.shared_network: Path | None = None
-        """A file through which runs that would train alike, and only once, share that training."""
-        self.stages = self._stages()
+        self.shared_folder = spec.shared_training
+        """Through it, runs that would train alike, and only once, share that training."""
         self._start_afresh()
 
-    def _stages(self) -> list[range]:
-        return stages_of(self.spec)
+    def learn_remaining(self) -> None:
+        """The loop. Every scenario runs through it."""
+        with progress_bar(self.spec.title, len(self.tasks), self.tasks_done) as advance:
+            for index in range(self.tasks_done, len(self.tasks)):
+                self._learn_or_reuse(index)
+                self.score(index)
+                self.save(index)
+                advance(1)
+
+    def learn(self, index: int) -> None:
+        task, context, parent = self.tasks[index], self.context(index), self.spec.parent
+        if index == 0 and self.spec.inherits and parent and parent.folder:
+            known = len(self.split.tasks[0])
+            inherit(self.method, parent.folder, known, self.device, supplied=not self.spec.requires)
+        if Need.HISTORY in self.method.needs:
+            context.history = [self.stream.training_images(earlier.own) for earlier in self.tasks[:index]]
+        seed_globals(self.spec.seed, index, "learn")
+        self.method.train()
+        try:
+            with self.meter.watching(), self.meter.phase("method"):
+                self.method.learn(Task(context, *self.stream.training_images(task.visible)))
+        except (IndexError, RuntimeError) as error:
+            advise_on_head(error, self.method, task.classes)
+            raise
+        finally:
+            context.closed = True
+        self.method.zero_grad()
+        self._charge_state(task, context)
+        if index == len(self.tasks) - 1:
+            self.features.require_unchanged(self.method.backbone)
+
+    def score(self, index: int) -> None:
+        rows, stream = self.predict(index), self.stream
+        self.predictions += map(torch.from_numpy, rows)
+        correct, tested = rows[-1] == stream.test.labels, rows[-1] != NOT_SEEN
+        by_task = accuracy_by_task(stream.test_tasks, correct, stream.test_tasks[tested].max() + 1)
+        line, figures = stream.scenario.progress(self.split, by_task, float(100 * correct[tested].mean()))
+        self.journal.figures("accuracy", len(self.predictions) - 1, self.meter.counts.steps, **figures)
+        log.info("  %s", line)
+
+    def predict(self, index: int) -> list[np.ndarray]:
+        tests, stream = self.tasks[index].tests, self.stream
+        tested = stream.tested([evaluation for row in tests for evaluation in row])
+        logits = logits_for(self.context(index), stream.test.select(tested), self.resident_test)
+        return [stream.predict(row, logits.float().numpy(), tested) for row in tests]
+
+    def save(self, index: int) -> None:
+        self.tasks_done = index + 1
+        content = self._state() | {"predictions": self.predictions, "stages_done": self.tasks_done}
+        with self.meter.phase("saving"):
+            self.checkpoints.save_task(index, content)
+
+    def resume(self) -> None:
+        if saved := self.checkpoints.load_latest_task(len(self.tasks)):
+            self._restore(saved)
+            self.predictions, self.tasks_done = saved["predictions"], saved["stages_done"]
 
     def _build(self) -> Method:
         return build_method(self.spec)
@@ -90,23 +142,21 @@ class Run:
         )
         self.predictions: list[torch.Tensor] = []
         """After each task, the official label predicted for each test image."""
-        self.stages_done = 0
+        self.tasks_done = 0
 
     def _placed(self, method: Method) -> Method:
         """On the device, in its layout and at its precision."""
         weights = sum(parameter.numel() for parameter in method.backbone.parameters())
-        compute_mode = choose_compute_mode(
-            self.spec.setup.execution, self.device, weights, self._planned_images()
-        )
+        images = self.spec.budget or len(self.stream.train) * getattr(self.spec.config, "epochs", 0)
+        compute_mode = choose_compute_mode(self.spec.setup.execution, self.device, weights, images)
         prepare_network(method.to(self.device), compute_mode)
         return method
-
-    def _planned_images(self) -> int:
-        return len(self.stream.train) * getattr(self.spec.config, "epochs", 0)
 
     def run(self) -> bool:
         """Learn and score the remaining tasks, and return the outcome of the batch check."""
         self.learn_all()
+        if (spent := self.meter.counts.train_images) < (budget := self.spec.budget or 0):
+            self.method.notes.append(f"It trained on only {spent:,} of its {budget:,} images.")
         mixed = random_at(self.spec.seed, "batch check").permutation(len(self.stream.test))
         images = self.transform.plain(self.stream.test.read(mixed[:BATCH_CHECK_IMAGES]))
         with self.meter.phase("evaluation"):
@@ -125,11 +175,10 @@ class Run:
     def scores(self, *, complete: bool) -> dict[str, Any]:
         """This run's part of its result."""
         predictions = np.array([row.numpy() for row in self.predictions])
-        accuracy = accuracy_matrix(self.split, self.stream.test.labels, predictions)
-        metrics = summarise(accuracy, self.spec.identity.test_counts) if complete else None
-        return {"accuracy": accuracy, "metrics": metrics}
+        return scores(self.spec.identity, self.stream.test.labels, predictions, complete=complete)
 
     def write_outputs(self) -> None:
+        hand_on(self.method, self.spec.folder, self.spec.hands_on)
         write_predictions(self.spec.folder, self.stream.test.labels, torch.stack(self.predictions).numpy())
 
     @property
@@ -137,43 +186,12 @@ class Run:
         """In all attempts, the lost steps included."""
         return self.checkpoints.steps_taken
 
-    def resume(self) -> None:
-        saved = self.checkpoints.load_latest_task(len(self.stages))
-        if saved is not None:
-            restore(self.method, saved["method"], self.device)
-            self.meter.restore(saved["meter"])
-            self.predictions, self.stages_done = saved["predictions"], saved["stages_done"]
-
-    def learn_remaining(self) -> None:
-        with progress_bar(self.spec.title, len(self.stages), self.stages_done) as advance:
-            for index in range(self.stages_done, len(self.stages)):
-                self._learn_or_reuse(index)
-                self.score(index)
-                self.save(index)
-                advance(1)
-
-    def _learn_or_reuse(self, index: int) -> None:
-        """A reused network is charged as if trained, so a run's cost does not depend on the others."""
-        if self.shared_network and (saved := load_checkpoint(self.shared_network)):
-            log.info("  scoring the network that was trained for %s", saved["trained_for"])
-            restore(self.method, saved["method"], self.device)
-            self.meter.restore(saved["meter"])
-            return
-        self.learn(index)
-        if self.shared_network and distributed.is_main():
-            self._note_peak_memory()
-            content = {"method": capture(self.method), "meter": self.meter.state()}
-            save_tree(self.shared_network, content | {"trained_for": self.spec.setup.benchmark.name})
-
-    def share_training(self, folder: Path) -> None:
-        self.shared_network = folder / "network.safetensors"
-
     def context(self, index: int) -> TaskContext:
         return TaskContext(
             method=self.method,
             seed=self.spec.seed,
             index=index,
-            classes=self.stages[index],
+            classes=self.tasks[index].classes,
             transform=self.transform,
             meter=self.meter,
             checkpoints=self.checkpoints,
@@ -181,71 +199,31 @@ class Run:
             journal=self.journal,
             resident=self.resident_train,
             micro_batch=self.spec.setup.execution.micro_batch,
+            budget=self.tasks[index].budget,
         )
 
-    def _visible(self, context: TaskContext) -> range:
-        return range(context.classes.stop) if self.spec.method.cls.sees == "earlier" else context.classes
+    def _learn_or_reuse(self, index: int) -> None:
+        """A reused network is charged as if trained, so a run's cost does not depend on the others."""
+        network = self.shared_folder and self.shared_folder / "network.safetensors"
+        if network and (saved := load_checkpoint(network)):
+            log.info("  scoring the network that was trained for %s", saved["trained_for"])
+            return self._restore(saved)
+        self.learn(index)
+        if network and distributed.is_main():
+            save_tree(network, self._state() | {"trained_for": self.spec.setup.benchmark.name})
 
-    def _training_images(self, classes: range) -> tuple[ImageSet, Indices]:
-        images = self.stream.train.of_classes(self.split.official(classes))
-        return images, self.split.arrival(images.labels)
-
-    def learn(self, index: int) -> None:
-        context = self.context(index)
-        if Need.HISTORY in self.method.needs:
-            context.history = list(map(self._training_images, self.stages[:index]))
-        seed_globals(self.spec.seed, index, "learn")
-        self.method.train()
-        try:
-            with self.meter.watching(), self.meter.phase("method"):
-                self.method.learn(Task(context, *self._training_images(self._visible(context))))
-        except (IndexError, RuntimeError) as error:
-            advise_on_head(error, self.method, context.classes)
-            raise
-        finally:
-            context.closed = True
-        self.method.zero_grad()
+    def _charge_state(self, task: TaskSpec, context: TaskContext) -> None:
         counts = self.meter.counts
         counts.state_bytes = max(counts.state_bytes, state_bytes(self.method) + context.history_bytes)
-        recalled = len(self._training_images(range(context.classes.stop))[0]) if context.history_bytes else 0
+        recalled = len(self.stream.training_images(range(task.own.stop))[0]) if context.history_bytes else 0
         kept = images_in_memory(context, self.spec.configuration.plain().get("memory_size", 0))
         counts.memory_images = max(counts.memory_images, kept + recalled)
-        if index == len(self.stages) - 1:
-            self.features.require_unchanged(self.method.backbone)
 
-    def score(self, index: int) -> None:
-        """A method that saw all tasks at once is scored after each, with the later classes left out."""
-        context, test = self.context(index), self.stream.test
-        arrival = self.split.arrival(test.labels)
-        seen = arrival < context.classes.stop
-        logits = logits_for(context, test.select(seen), self.resident_test).float().numpy()
-        for classes in self.split.tasks:
-            if classes.start in context.classes:
-                row, arrived = np.full(len(test), NOT_SEEN), arrival < classes.stop
-                row[arrived] = self._predict(logits[arrived[seen], : classes.stop], test.labels[arrived])
-                self.predictions.append(torch.from_numpy(row))
-        accuracy = 100 * np.mean(self.predictions[-1].numpy()[seen] == test.labels[seen])
-        self.journal.figures(
-            "accuracy", len(self.predictions) - 1, self.meter.counts.steps, accuracy=float(accuracy)
-        )
-        log.info("  after task %d of %d: %.1f%%", len(self.predictions), len(self.split.tasks), accuracy)
-
-    def _predict(self, logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
-        task_known = self.spec.setup.benchmark.scenario == "task-incremental"
-        return predict(logits, labels, self.split, task_known=task_known)
-
-    def save(self, index: int) -> None:
-        self.stages_done = index + 1
-        self._note_peak_memory()
-        content = {
-            "method": capture(self.method),
-            "meter": self.meter.state(),
-            "predictions": self.predictions,
-            "stages_done": self.stages_done,
-        }
-        with self.meter.phase("saving"):
-            self.checkpoints.save_task(index, content)
-
-    def _note_peak_memory(self) -> None:
+    def _state(self) -> dict[str, Any]:
         counts = self.meter.counts
         counts.peak_memory_bytes = max(counts.peak_memory_bytes, peak_memory(self.device))
+        return {"method": capture(self.method), "meter": self.meter.state()}
+
+    def _restore(self, saved: dict[str, Any]) -> None:
+        restore(self.method, saved["method"], self.device)
+        self.meter.restore(saved["meter"])

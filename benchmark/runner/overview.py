@@ -8,10 +8,11 @@ from typing import Any
 from clbench.data.catalog import DATASETS
 from clbench.files import fingerprint
 from clbench.learning.rate_sweep import RateSweep
-from clbench.protocol.splits import split_for
+from clbench.protocol.access import Sees
+from clbench.runner.sweep import sweeps_at_once
 from clbench.runner.estimate import TimeEstimate, Work, estimate_time
 from clbench.runner.plan import Plan
-from clbench.runner.pretraining_jobs import StageSpec
+from clbench.runner.pretraining_specs import StageSpec
 from clbench.runner.pretraining_setup import ProbeSetup
 from clbench.runner.spec import RunSpec, RunState
 
@@ -61,7 +62,7 @@ class PlanOverview:
         return f"{text}\n{self.estimate}" if self.estimate else text
 
 
-def overview(plan: Plan, where: str = "") -> PlanOverview:
+def overview(plan: Plan) -> PlanOverview:
     runs, work, trained = [], [], set()
     for spec in plan.specs:
         addressable = plan.is_addressable(spec)
@@ -74,8 +75,10 @@ def overview(plan: Plan, where: str = "") -> PlanOverview:
         runs.append(run)
         if run.state != "done":
             work.append(_work(spec, run, addressable))
-    estimate = None if plan.workplace.remote else estimate_time(work, plan.device)
-    return PlanOverview(runs, where or str(plan.device), plan.missing, estimate)
+    request = plan.request
+    estimate = None if request.remote else estimate_time(work, plan.device)
+    where = request.launcher.title() if request.remote else ", ".join(request.workers) or str(plan.device)
+    return PlanOverview(runs, where, plan.missing, estimate)
 
 
 def _declared_training(spec: RunSpec) -> str:
@@ -100,7 +103,7 @@ def _work(spec: RunSpec, run: PlannedRun, addressable: bool) -> Work:
     if not spec.method.cls.trains_backbone:
         return Work(spec, embedded=train * max(1, run.config.get("views", 1)) + test)
     tasks = (
-        len(run.task_sizes or ()) if spec.method.cls.sees != "all" and not isinstance(spec, StageSpec) else 1
+        len(run.task_sizes or ()) if spec.method.cls.sees != Sees.ALL and not isinstance(spec, StageSpec) else 1
     )
     return Work(spec, trained=run.train_images or 0, evaluated=test * (tasks + 1) // 2)
 
@@ -108,15 +111,13 @@ def _work(spec: RunSpec, run: PlannedRun, addressable: bool) -> Work:
 def _planned(spec: RunSpec, addressable: bool) -> PlannedRun:
     setup, config = spec.setup, spec.configuration.plain()
     sizes, images = (spec.stream.split.task_sizes, len(spec.stream.train)) if addressable else _estimate(spec)
-    trainings = len(spec.configuration.candidates())
-    if issubclass(spec.method.cls, RateSweep) and not config.get("clip_norm"):
-        trainings = 1
+    trainings = 1 if sweeps_at_once(spec) else len(spec.configuration.candidates())
     if isinstance(spec, StageSpec):
         del config["epochs"]
         of_a = images and sizes and spec.epochs_of_a * images * sizes[0] // sum(sizes)
         images = spec.budget if addressable else spec.given_budget or of_a or None
     elif images is not None:
-        if sizes and spec.method.cls.sees == "earlier":
+        if sizes and spec.method.cls.sees == Sees.SO_FAR:
             images = images * sum(accumulate(sizes)) // sum(sizes)
         images *= config.get("epochs", 0) * trainings
     return PlannedRun(
@@ -144,7 +145,7 @@ def _estimate(spec: RunSpec) -> tuple[tuple[int, ...] | None, int | None]:
         classes, images = len(setup.dataset.class_names), None
     else:
         return None, None
-    split = split_for(setup.benchmark, classes, spec.seed)
+    split = setup.benchmark.split(classes, spec.seed)
     if images is not None:
         images = (
             min(images, classes * (setup.per_class("train") or images)) * len(split.class_order) // classes

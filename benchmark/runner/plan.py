@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from clbench.errors import InputError
+from clbench.errors import InputError, Problems
 from clbench.plugins.loader import LoadedMethod, MethodName, load_method
 from clbench.protocol.execution import Execution
 from clbench.results.identity import reference_key
@@ -15,30 +15,18 @@ from clbench.results.shipped import shipped_references
 from clbench.runner import preflight
 from clbench.runner.environment import choose_device, require_writable
 from clbench.runner.hardware import check_execution, start_threads
-from clbench.runner.pretraining_plan import find_stage_a, pretraining_jobs
+from clbench.runner.pretraining_plan import find_stage_a, pretraining_specs
 from clbench.runner.pretraining_setup import PretrainingSetup
-from clbench.runner.request import Problems, Target, check_setting_keys, load_methods, parse_seeds
+from clbench.runner.request import RunRequest
+from clbench.runner.resolve import check_setting_keys, load_methods, parse_seeds, setups_of
+from clbench.learning import distributed
 from clbench.runner.setup import Setup, with_probes
 from clbench.runner.spec import RunSpec, folder_name
 
 
-@dataclass(frozen=True)
-class Workplace:
-    """Where the work is done."""
-
-    data_root: Path
-    out: Path
-    device: str | None = None
-    skip_missing: bool = False
-    dry_run: bool = False
-    execution: Execution = field(default_factory=Execution)
-    remote: bool = False
-    """The runs go to other machines, whose devices are not known here."""
-
-
 @dataclass
 class Plan:
-    workplace: Workplace
+    request: RunRequest
     methods: list[LoadedMethod]
     setups: list[Setup]
     seeds: tuple[int, ...] | None
@@ -51,7 +39,7 @@ class Plan:
         return self.seeds or setup.benchmark.seeds
 
     def add(self, setup: Setup, method: LoadedMethod, settings: Mapping[str, Any], seed: int) -> RunSpec:
-        self.specs.append(RunSpec(setup, method, setup.configure(method, settings), seed, self.workplace.out))
+        self.specs.append(RunSpec(setup, method, setup.configure(method, settings), seed, self.request.out_folder))
         return self.specs[-1]
 
     def add_all(
@@ -59,7 +47,7 @@ class Plan:
     ) -> None:
         """Each method with its settings, and in pretraining also stage A and the probes."""
         if isinstance(setup, PretrainingSetup):
-            self.specs += pretraining_jobs(setup, methods, seed, self.workplace.out)
+            self.specs += pretraining_specs(setup, methods, seed, self.request.out_folder)
         else:
             for method, settings in methods:
                 self.add(setup, method, settings, seed)
@@ -76,7 +64,7 @@ class Plan:
             and not spec.setup.supplied_stage_a
         ):
             return False
-        return not self.workplace.dry_run or (spec.out / folder_name(spec.setup.benchmark.name)).exists()
+        return not self.request.dry_run or (spec.out / folder_name(spec.setup.benchmark.name)).exists()
 
     def check(self) -> None:
         """Load the data and build the methods, so that whatever is wrong with them shows before training."""
@@ -96,31 +84,48 @@ class Plan:
         preflight.warn_of_untried_recipes(pending)
 
 
-def prepare(
-    methods: MethodName | Sequence[MethodName],
-    target: Target,
-    workplace: Workplace,
-    settings: Sequence[Mapping[str, Any]] = ({},),
-    seeds: str | int | Sequence[int] | None = None,
-) -> Plan:
-    """A plan without runs yet: names resolved, each of `settings` checked, data and weights found."""
+def plan_runs(request: RunRequest) -> Plan:
+    given, tuning = dict(request.settings or {}), request.tuning
+    if tuning and tuning.best is None:
+        raise InputError("Every trial of that tuning log failed, so it has no settings to use. Tune again.")
+    best = tuning.fixed | (tuning.best or {}) if tuning else {}
+    plan, problems = prepare(request), Problems()
+    tuned = [method for method in plan.methods if tuning and tuning.is_about(method.name)]
+    if tuning and not tuned:
+        raise InputError(f"That log tuned {tuning.method}, which is not among the methods to run.")
+    check_setting_keys(tuned, list(best), problems)
+    problems.raise_any()
+    configured = [(method, best | given if method in tuned else given) for method in plan.methods]
+    for setup in plan.setups:
+        for seed in plan.seeds_of(setup):
+            plan.add_all(setup, configured, seed)
+    if request.reference:
+        add_references(plan)
+    if distributed.under_torchrun():
+        preflight.check_data_parallel(plan.specs)
+    return plan
+
+
+def prepare(request: RunRequest, candidates: Sequence[Mapping[str, Any]] = ()) -> Plan:
+    """A plan without runs yet: names resolved, settings or `candidates` checked, data and weights found."""
     start_threads()
+    settings = candidates or [request.settings or {}]
     problems, missing = Problems(), Problems()
-    loaded = load_methods(methods, problems)
+    loaded = load_methods(request.method, problems)
     if not problems:
         check_setting_keys(loaded, list({key: None for given in settings for key in given}), problems)
     setups: list[Setup] = []
     chosen_seeds, device = None, torch.device("cpu")
     with problems.gathering():
-        setups = target.setups()
+        setups = setups_of(request)
     with problems.gathering():
-        chosen_seeds = parse_seeds(seeds)
+        chosen_seeds = parse_seeds(request.seeds)
     for setup in with_probes(setups):
-        setup.execution = workplace.execution
+        setup.execution = request.execution
     for setup in setups:
         preflight.check_recipe_keys(setup, loaded, problems)
         preflight.check_scenario(setup, loaded, problems)
-        preflight.check_out_is_apart(setup, workplace.out, problems)
+        preflight.check_out_is_apart(setup, request.out_folder, problems)
         for method in loaded:
             for given in settings:
                 with problems.gathering():
@@ -128,17 +133,17 @@ def prepare(
     bad_names = bool(problems)
 
     with missing.gathering():
-        if not workplace.remote:
-            device = choose_device(workplace.device)
-            check_execution(workplace.execution, device)
+        if not request.remote:
+            device = choose_device(request.workers[0] if request.workers else request.device)
+            check_execution(request.execution, device)
     with missing.gathering():
-        require_writable(workplace.out)
+        require_writable(request.out_folder)
     if bad_names:
         Problems(problems + missing).raise_any()
-    if workplace.skip_missing:
-        setups = preflight.without_missing_data(setups, workplace.data_root, problems)
+    if request.skip_missing:
+        setups = preflight.without_missing_data(setups, request.data_folder, problems)
     # Nothing is downloaded for a command that is going to be refused.
-    download = not (problems or missing or workplace.dry_run)
+    download = not (problems or missing or request.dry_run)
     preflight.find_backbones(with_probes(setups), missing, download=download)
     preflight.check_needs(setups, loaded, problems)
     for setup in setups:
@@ -149,23 +154,20 @@ def prepare(
         if setup.located_data is None:
             with missing.gathering():
                 preflight.find_data(
-                    setup, workplace.data_root, download=download and not (problems or missing)
+                    setup, request.data_folder, download=download and not (problems or missing)
                 )
-    if problems or not workplace.dry_run:
+    if problems or not request.dry_run:
         Problems(problems + missing).raise_any()
-    return Plan(workplace, loaded, setups, chosen_seeds, device, list(dict.fromkeys(missing)))
+    return Plan(request, loaded, setups, chosen_seeds, device, list(dict.fromkeys(missing)))
 
 
 def add_references(plan: Plan) -> None:
-    """On the benchmark's own seeds, so that choosing seeds cannot choose the denominator.
-
-    The first is enough, except for a probe, whose few images make one run noisy.
-    """
+    """On the benchmark's own seeds, so that choosing seeds cannot choose the denominator."""
     for setup in with_probes(plan.setups):
-        benchmark = setup.benchmark
-        if benchmark.stages is not None or _has_shipped_reference(plan, setup):
+        benchmark, seeds = setup.benchmark, setup.benchmark.seeds[: setup.scenario.reference_seeds]
+        if not seeds or _has_shipped_reference(plan, setup):
             continue
-        for seed in benchmark.seeds if benchmark.scenario == "probe" else benchmark.seeds[:1]:
+        for seed in seeds:
             if not any(_is_reference_for(spec, setup, seed) for spec in plan.specs):
                 spec = plan.add(setup, load_method(benchmark.reference), {}, seed)
                 if not spec.is_reference:
@@ -187,7 +189,7 @@ def _has_shipped_reference(plan: Plan, setup: Setup) -> bool:
     fitting = [run for run in fitting if run.versions.get(run.method, 1) == method.versions.get(run.method)]
     if not fitting:
         return False
-    spec = RunSpec(setup, method, setup.configure(method, {}), benchmark.seeds[0], plan.workplace.out)
+    spec = RunSpec(setup, method, setup.configure(method, {}), benchmark.seeds[0], plan.request.out_folder)
     # A dry run has not read the images, and takes them to be the usual ones.
     return not plan.is_addressable(spec) or reference_key(spec.identity) in map(reference_key, fitting)
 

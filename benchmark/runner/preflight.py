@@ -9,16 +9,16 @@ from typing import Any
 from clbench.backbones.locate import locate_backbone
 from clbench.data.classes import some_of
 from clbench.data.locate import locate_dataset
-from clbench.errors import InputError, MissingError, unknown_name
+from clbench.errors import InputError, MissingError, Problems, unknown_name
 from clbench.learning.method import Need
 from clbench.learning.randomness import globals_restored
 from clbench.learning.rate_sweep import RateSweep
 from clbench.plugins.loader import LoadedMethod, add_on_keys, load_method
 from clbench.plugins.registry import methods as registered_methods
+from clbench.protocol.access import Sees, StartsFrom
 from clbench.protocol.settings import Recipe, Settings, Training, flatten, setting_fields
 from clbench.runner.loop import build_method
 from clbench.runner.pretraining_setup import PretrainingSetup
-from clbench.runner.request import Problems
 from clbench.runner.setup import Setup
 from clbench.runner.spec import RunSpec
 
@@ -85,11 +85,11 @@ def check_scenario(setup: Setup, methods: Sequence[LoadedMethod], problems: Prob
 
 def _check_stage_methods(setup: PretrainingSetup, strategies: Sequence[LoadedMethod]) -> None:
     prober, first = load_method(setup.stages.probe.method), load_method(setup.stages.stage_a_method)
-    if prober.cls.starts_from != "pretrained":
+    if prober.cls.starts_from != StartsFrom.PRETRAINED:
         raise InputError(f"{prober.name} would not use the backbone it is to probe. Try probe.method=linear.")
-    if (first.cls.sees, first.cls.starts_from) != ("previous", "random"):
+    if (first.cls.sees, first.cls.starts_from) != (Sees.PREVIOUS_STAGE, StartsFrom.RANDOM):
         raise InputError(f"{first.name} cannot be stage A, which sees only A and starts from random weights.")
-    if setup.stage_a_name and all(method.cls.starts_from == "random" for method in strategies):
+    if setup.stage_a_name and all(method.cls.starts_from == StartsFrom.RANDOM for method in strategies):
         raise InputError("None of these strategies starts from stage A. Drop --stage-a.")
 
 

@@ -9,17 +9,19 @@ from clbench.backbones.locate import locate_backbone
 from clbench.errors import InputError
 from clbench.files import file_digest, fingerprint
 from clbench.plugins.loader import LoadedMethod, load_method
+from clbench.protocol.access import StartsFrom
 from clbench.protocol.settings import setting_fields
 from clbench.results.store import RESULT_FILE, read_result
-from clbench.runner.pretraining_jobs import BACKBONE_FILE, STATE_FILE, ProbeSpec, StageSpec
-from clbench.runner.pretraining_setup import PretrainingSetup, SuppliedStage
+from clbench.runner.parents import BACKBONE_FILE, STATE_FILE, SuppliedParent
+from clbench.runner.pretraining_specs import ProbeSpec, StageSpec
+from clbench.runner.pretraining_setup import PretrainingSetup
 from clbench.runner.spec import RunSpec
 
 # They shape the networks that stage A hands on, so they are the only settings that reach it.
 _OBJECTIVE_KEYS = ("objective", "ssl.")
 
 
-def pretraining_jobs(
+def pretraining_specs(
     setup: PretrainingSetup,
     strategies: Sequence[tuple[LoadedMethod, Mapping[str, Any]]],
     seed: int,
@@ -29,12 +31,13 @@ def pretraining_jobs(
     stages: list[StageSpec] = []
     first_stages: dict[str, StageSpec] = {}
     for method, settings in strategies:
-        configuration, stage_a = setup.configure(method, settings), None
-        if method.cls.starts_from == "previous" and not setup.stage_a_name:
+        configuration, continues = setup.configure(method, settings), method.cls.starts_from == StartsFrom.PARENT
+        parent: RunSpec | SuppliedParent | None = setup.supplied_stage_a if continues else None
+        if continues and not setup.stage_a_name:
             own = _stage_a(setup, configuration.plain(), seed, out)
-            stage_a = first_stages.setdefault(fingerprint(own.configuration.plain()), own)
+            parent = first_stages.setdefault(fingerprint(own.configuration.plain()), own)
         budgets = sorted(set(setup.stages.budgets))
-        stages += [StageSpec(setup, method, configuration, seed, out, budget, stage_a) for budget in budgets]
+        stages += [StageSpec(setup, method, configuration, seed, out, parent, budget) for budget in budgets]
     prober = load_method(setup.stages.probe.method)
     return [spec for stage in [*first_stages.values(), *stages] for spec in (stage, *_probes(stage, prober))]
 
@@ -50,13 +53,13 @@ def _probes(stage: StageSpec, method: LoadedMethod) -> list[ProbeSpec]:
     probing = stage.setup.stages.probe
     settings = {"epochs": probing.epochs} if probing.epochs else {}
     return [
-        ProbeSpec(probe, method, probe.configure(method, settings), seed, stage.out, stage=stage)
+        ProbeSpec(probe, method, probe.configure(method, settings), seed, stage.out, parent=stage)
         for probe in stage.setup.probes
         for seed in probe.benchmark.seeds
     ]
 
 
-def find_stage_a(setup: PretrainingSetup, name: str, *, download: bool) -> SuppliedStage:
+def find_stage_a(setup: PretrainingSetup, name: str, *, download: bool) -> SuppliedParent:
     """`name` is the folder of a stage A run, or anything that `--backbone` accepts."""
     folder = Path(name).expanduser()
     if (folder / RESULT_FILE).is_file():
@@ -67,7 +70,7 @@ def find_stage_a(setup: PretrainingSetup, name: str, *, download: bool) -> Suppl
                 "such a run's folder, or weights alone as ARCHITECTURE=FILE."
             )
         found = result.architecture
-        supplied = SuppliedStage(f"run {result.id}", file_digest(folder / STATE_FILE), folder)
+        supplied = SuppliedParent(f"run {result.id}", file_digest(folder / STATE_FILE), folder)
     else:
         if describe_backbone(name).origin == "file" and "=" not in Path(name).name and folder.is_file():
             name = f"{setup.architecture}={name}"
@@ -78,7 +81,7 @@ def find_stage_a(setup: PretrainingSetup, name: str, *, download: bool) -> Suppl
                 f"{name} pads as TensorFlow does, which the probes of its successors would not. Give "
                 "--stage-a PyTorch weights."
             )
-        supplied = SuppliedStage(source.info.name, source.fingerprint, backbone=source)
+        supplied = SuppliedParent(source.info.name, source.fingerprint, backbone=source)
     if found != setup.architecture:
         raise InputError(
             f"--stage-a is a {found}, and the benchmark trains a {setup.architecture}. "

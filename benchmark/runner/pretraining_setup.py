@@ -11,19 +11,10 @@ from clbench.plugins.loader import LoadedMethod
 from clbench.protocol.configuration import Configuration, differences
 from clbench.protocol.settings import flatten, resolve
 from clbench.protocol.stages import Stages
+from clbench.runner.parents import SuppliedParent
 from clbench.runner.setup import Setup
 
 DEFAULT_OBJECTIVE = "supervised"
-
-
-@dataclass(frozen=True)
-class SuppliedStage:
-    """What `--stage-a` named: the whole state of an earlier run, or a backbone's weights alone."""
-
-    name: str
-    fingerprint: str
-    folder: Path | None = None
-    backbone: BackboneSource | None = None
 
 
 @dataclass(eq=False, kw_only=True)
@@ -32,7 +23,7 @@ class PretrainingSetup(Setup):
     """After `--override`. Only a change to the training itself is among `overrides`, so that other budgets
     or probes reuse all that is trained."""
     stage_a_name: str | None = None
-    supplied_stage_a: SuppliedStage | None = field(default=None, repr=False)
+    supplied_stage_a: SuppliedParent | None = field(default=None, repr=False)
 
     @property
     def own_stages(self) -> Stages:

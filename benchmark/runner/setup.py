@@ -6,8 +6,6 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
-import numpy as np
-
 from clbench.backbones.info import BackboneInfo
 from clbench.backbones.locate import BackboneSource
 from clbench.data.classes import some_of
@@ -16,27 +14,20 @@ from clbench.data.images import ImageSet
 from clbench.errors import InputError
 from clbench.files import fingerprint
 from clbench.plugins.loader import LoadedMethod
+from clbench.protocol.access import StartsFrom
 from clbench.protocol.benchmark import Benchmark, Pipeline
 from clbench.protocol.configuration import Configuration, differences
 from clbench.protocol.execution import Execution
 from clbench.protocol.settings import resolve, yielding_keys
-from clbench.protocol.splits import Split, split_for
+from clbench.protocol.scenarios.base import SCENARIOS, Scenario
+from clbench.protocol.splits import Split
+from clbench.protocol.stream import Stream
 
 VALIDATION_SHARE = 0.2
 # Official sets hold a few duplicates: CIFAR-100 has 10 in 10,000.
 TOLERATED_OVERLAP = 0.1
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Stream:
-    """The images of one run, in the order its seed gives."""
-
-    split: Split
-    train: ImageSet
-    test: ImageSet
-    validation: ImageSet | None = None
 
 
 @dataclass(eq=False)
@@ -54,6 +45,10 @@ class Setup:
     execution: Execution = field(default_factory=Execution)
     probes: Sequence["Setup"] = ()
     _streams: dict[int, Stream] = field(default_factory=dict, repr=False)
+
+    @property
+    def scenario(self) -> Scenario:
+        return SCENARIOS[self.benchmark.scenario]
 
     @property
     def backbone(self) -> BackboneSource:
@@ -99,7 +94,7 @@ class Setup:
         return Configuration(resolve(config, self._recipe(method, settings), settings), sweep)
 
     def _recipe(self, method: LoadedMethod, settings: Mapping[str, Any]) -> dict[str, Any]:
-        if method.cls.starts_from == "random":
+        if method.cls.starts_from == StartsFrom.RANDOM:
             return self.benchmark.scratch_recipe_for(self.architecture)
         return self.benchmark.recipe_for(method.base_name, self.architecture, self.pretraining)
 
@@ -141,22 +136,20 @@ class Setup:
         return self._streams[seed]
 
     def _new_stream(self, seed: int) -> Stream:
-        split = split_for(self.benchmark, len(self.dataset.class_names), seed)
+        split = self.benchmark.split(len(self.dataset.class_names), seed)
         if self.first_tasks is not None:
             split = split.first(self.first_tasks)
         train, held_out = self._learnt_and_held_out
         train, test = (part.of_classes(split.class_order) for part in (train, self.images[1]))
         empty = sorted(set(split.class_order) - set(train.labels.tolist()))
-        # VTAB-1k's 800 images need not hold every class.
-        if empty and not (self.benchmark.scenario == "probe" and len(train)):
+        if empty and (self.scenario.needs_every_class or not len(train)):
             raise InputError(
                 f"{self.dataset.location} has no training images of {self._names(empty)}. "
                 "Add some, or remove the class."
             )
         self._require_every_task(split, seed, test, self.evaluated_on)
-        return Stream(
-            split, train, test, None if held_out is None else held_out.of_classes(split.class_order)
-        )
+        validation = None if held_out is None else held_out.of_classes(split.class_order)
+        return Stream(self.scenario, split, train, test, validation)
 
     def require_validation(self, seed: int) -> None:
         stream = self.stream(seed)
@@ -174,8 +167,9 @@ class Setup:
         return images if count is None else images.first_per_class(count)
 
     def _require_every_task(self, split: Split, seed: int, images: ImageSet, purpose: str) -> None:
+        task_of = self.scenario.task_of(split, images.labels)
         for number, classes in enumerate(split.tasks, 1):
-            if not np.isin(split.official(classes), images.labels).any():
+            if number - 1 not in task_of:
                 raise InputError(
                     f"With seed {seed}, task {number} of {self.benchmark.name} "
                     f"({self._names(split.official(classes))}) has no {purpose} images, so it "

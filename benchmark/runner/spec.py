@@ -25,7 +25,11 @@ from clbench.results.store import (
     is_whole,
     read_result,
 )
-from clbench.runner.setup import Setup, Stream
+from clbench.runner.parents import SuppliedParent, trained_backbone
+from clbench.runner.setup import Setup
+from clbench.protocol.stream import Stream
+from clbench.protocol.access import Sees, StartsFrom
+from clbench.protocol.scenarios.base import TaskSpec
 
 REFERENCES_FOLDER = "references"
 
@@ -39,6 +43,8 @@ class RunSpec:
     configuration: Configuration
     seed: int
     out: Path
+    parent: "RunSpec | SuppliedParent | None" = None
+    """The run whose backbone this one starts from."""
 
     @property
     def config(self) -> Settings:
@@ -47,7 +53,25 @@ class RunSpec:
     @property
     def requires(self) -> "RunSpec | None":
         """The run that must be finished first."""
+        return self.parent if isinstance(self.parent, RunSpec) else None
+
+    @property
+    def inherits(self) -> bool:
+        """Whether it also takes over the rest of its parent's state."""
+        return self.method.cls.starts_from == StartsFrom.PARENT
+
+    @property
+    def hands_on(self) -> list[str]:
+        """The files that it keeps, so that it can be a parent."""
+        return []
+
+    @property
+    def budget(self) -> int | None:
         return None
+
+    @property
+    def probe_groups(self) -> dict[str, str]:
+        return {}
 
     @property
     def overrides(self) -> dict[str, Any]:
@@ -57,14 +81,14 @@ class RunSpec:
     def changed_settings(self) -> dict[str, Any]:
         return self.setup.changed_settings(self.method, self.configuration)
 
-    @property
-    def outputs(self) -> list[Path]:
-        """What a finished run has beside its result."""
-        return [self.folder / PREDICTIONS_FILE]
-
     def build_backbone(self, *, rehearsal: bool = False) -> Backbone:
         """A rehearsal comes before any run has run, so it does without the weights that one would make."""
-        return self.setup.backbone.build(self.setup.pipeline.size, pretrained=self.pretrained)
+        source, size, parent = self.setup.backbone, self.setup.pipeline.size, self.parent
+        if isinstance(parent, SuppliedParent) and parent.backbone:
+            return parent.backbone.build(size, pretrained=True)
+        if parent and not (rehearsal and self.requires) and parent.folder:
+            return trained_backbone(source, parent.folder, size)
+        return source.build(size, pretrained=self.pretrained)
 
     @property
     def title(self) -> str:
@@ -72,7 +96,7 @@ class RunSpec:
 
     @property
     def pretrained(self) -> bool:
-        return self.method.cls.starts_from == "pretrained"
+        return self.method.cls.starts_from == StartsFrom.PRETRAINED
 
     @cached_property
     def is_reference(self) -> bool:
@@ -84,6 +108,10 @@ class RunSpec:
     @cached_property
     def stream(self) -> Stream:
         return self.setup.stream(self.seed)
+
+    @cached_property
+    def tasks(self) -> list[TaskSpec]:
+        return self.stream.tasks(self.method.cls.sees, self.budget)
 
     @cached_property
     def identity(self) -> RunIdentity:
@@ -98,17 +126,17 @@ class RunSpec:
         return older if ran else identity
 
     def _identify(self) -> RunIdentity:
-        setup, split, scenario = self.setup, self.stream.split, self.setup.benchmark.scenario
+        setup, split, scenario = self.setup, self.stream.split, self.setup.scenario
         if self.configuration.sweep:
             setup.require_validation(self.seed)
         return RunIdentity(
-            kind=scenario if scenario in ("probe", "pretraining") else "incremental",
+            kind=scenario.kind,
             engine_version=ids.ENGINE_VERSION,
             method=self.method.name,
             versions=self.method.versions,
             benchmark=setup.benchmark.name,
             benchmark_version=setup.benchmark.version,
-            scenario=scenario,
+            scenario=scenario.name,
             backbone=setup.backbone_info.name if self.pretrained else f"{setup.architecture}.random",
             architecture=setup.architecture,
             seed=self.seed,
@@ -125,7 +153,7 @@ class RunSpec:
             input=hashed_fields(setup.pipeline, "protocol"),
             class_order=list(split.class_order),
             task_sizes=list(split.task_sizes),
-            test_counts=count_per_task(split, self.stream.test.labels),
+            test_counts=count_per_task(self.stream.test_tasks, len(split.tasks)),
             fingerprints=Fingerprints(
                 benchmark=setup.benchmark.fingerprint,
                 data=setup.data_fingerprint,
@@ -142,7 +170,7 @@ class RunSpec:
     def shared_training(self) -> Path | None:
         """Where a reference keeps its network. It sees all classes at once, so every split can score it."""
         identity = self.identity
-        if not (self.is_reference and identity.sees == "all" and identity.kind == "incremental"):
+        if not (self.is_reference and identity.sees == Sees.ALL and identity.kind == "incremental"):
             return None
         return self.out / REFERENCES_FOLDER / ids.training_key(identity, self.stream.train.fingerprint)
 
@@ -180,8 +208,8 @@ class RunSpec:
 
     def finished(self) -> Result | None:
         """The complete result on disk, if there is one. A damaged one is simply run again."""
-        result = self._stored()
-        return result if result and result.status == "complete" and all(map(is_whole, self.outputs)) else None
+        result, outputs = self._stored(), [self.folder / name for name in (PREDICTIONS_FILE, *self.hands_on)]
+        return result if result and result.status == "complete" and all(map(is_whole, outputs)) else None
 
     def failed_since(self, time: str) -> Result | None:
         result = self._stored()

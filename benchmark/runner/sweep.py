@@ -20,12 +20,12 @@ from clbench.learning.state import capture, restore
 from clbench.results.metrics import accuracy_matrix, count_per_task, summarise
 from clbench.results.ranking import describe_settings
 from clbench.results.schema import Sweep, Trial
-from clbench.runner.evaluate import logits_for
+from clbench.learning.device_images import ResidentImages
+from clbench.runner.search import Candidate, Search
+from clbench.runner.spec import RunSpec
 from clbench.runner.loop import Run, build_method
 
 OUTCOME_FILE = "outcome.json"
-
-Candidate = dict[str, float]
 
 log = logging.getLogger(__name__)
 
@@ -43,14 +43,17 @@ class Outcome:
 class TrialRun(Run):
     """Trains for its candidates and keeps the state after every task. It is given no test images."""
 
-    def __init__(self, parent: Run, candidates: Sequence[Candidate], folder: Path) -> None:
-        self.candidates = candidates
-        spec = replace(parent.spec, configuration=parent.spec.configuration.at(candidates[0]))
-        checkpoints = Checkpoints(folder, replace(parent.checkpoints.policy, keep=True))
-        super().__init__(spec, parent.device, checkpoints, parent.feature_folder, parent.journal)
-        self.resident_train = parent.resident_train
+    def __init__(self, swept: Run, candidates: Sequence[Candidate], number: int) -> None:
+        self.candidates, folder = candidates, _folder(swept, number)
+        spec = replace(swept.spec, configuration=swept.spec.configuration.at(candidates[0]))
+        checkpoints = Checkpoints(folder, replace(swept.checkpoints.policy, keep=True))
+        super().__init__(spec, swept.device, checkpoints, swept.feature_folder, swept.journal)
+        # Each trial's is shared, because another split may choose another.
+        self.shared_folder = swept.spec.shared_training and swept.spec.shared_training / folder.name
         assert self.stream.validation is not None
         self.stream = replace(self.stream, test=self.stream.validation)
+        self.resident_train = swept.resident_train
+        self.resident_test = ResidentImages(self.stream.test, self.device)
 
     def _build(self) -> Method:
         method = build_method(self.spec)
@@ -61,27 +64,24 @@ class TrialRun(Run):
     def score(self, index: int) -> None:
         """Only the end decides."""
 
-    def only(self, candidate: int) -> AbstractContextManager[None]:
-        return self.method._only(candidate) if isinstance(self.method, RateSweep) else nullcontext()
+    def only(self, candidate: Candidate) -> AbstractContextManager[None]:
+        place = self.candidates.index(candidate)
+        return self.method._only(place) if isinstance(self.method, RateSweep) else nullcontext()
 
     def outcome(self) -> Outcome:
         try:
             self.learn_all()
-            scores, error = [*self._validation_scores()], None
+            scores, error = list(map(self._validation_score, self.candidates)), None
         except DivergedError as divergence:
             scores, error = [None] * len(self.candidates), str(divergence)
         return Outcome(scores, error, self.meter.state(), self.steps_taken)
 
-    def _validation_scores(self) -> Iterator[float | None]:
-        images, tasks = self.stream.test, len(self.split.tasks)
-        for candidate in range(len(self.candidates)):
-            with self.only(candidate):
-                logits = logits_for(self.context(len(self.stages) - 1), images).float().numpy()
-            accuracy = accuracy_matrix(
-                self.split, images.labels, np.tile(self._predict(logits, images.labels), (tasks, 1))
-            )
-            metrics = summarise(accuracy, count_per_task(self.split, images.labels))
-            yield metrics.score(self.spec.setup.benchmark.scenario)
+    def _validation_score(self, candidate: Candidate) -> float | None:
+        stream, tasks = self.stream, len(self.split.tasks)
+        with self.only(candidate):
+            rows = np.tile(self.predict(len(self.tasks) - 1)[-1], (tasks, 1))
+        accuracy = accuracy_matrix(stream.test_tasks, stream.test.labels, rows)
+        return summarise(accuracy, count_per_task(stream.test_tasks, tasks)).score(stream.scenario.name)
 
 
 class SweptRun(Run):
@@ -89,112 +89,78 @@ class SweptRun(Run):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        candidates, config = self.spec.configuration.candidates(), self.spec.config
-        # Clipping would tie the heads' steps to each other.
-        together = isinstance(self.method, RateSweep) and not getattr(config, "clip_norm", 0)
-        self._groups = [candidates] if together and "beta" not in candidates[0] else [[c] for c in candidates]
+        self.search = Search(self.spec.configuration.candidates(), together=sweeps_at_once(self.spec))
+        self.shared_folder = None
         self._outcomes: list[Outcome] = []
-        self._shared_folder: Path | None = None
-
-    def share_training(self, folder: Path) -> None:
-        """Each trial's, because another split may choose another."""
-        self._shared_folder = folder
 
     def learn_all(self) -> None:
-        for number, group in enumerate(self._groups):
-            self._outcomes.append(distributed.from_main(self._stored_outcome(number)) or self._try(number))
-            if len(group) > 1 and self._outcomes[-1].error:
-                # One rate's divergence stopped them all, so each gets a training of its own.
-                self._groups += [[candidate] for candidate in group]
-            self._drop_states(keep=self._best())
-        best = self._best()
-        self._charge_trials()
-        if best is None:
+        self.search.run(self._train)
+        self.meter.restore(self._outcomes[0].meter)
+        for outcome in self._outcomes[1:]:
+            self.meter.add(outcome.meter)
+        best, number = self.search.best, self.search.best_training
+        if best is None or number is None:
             raise RunError(f"Every trial of the sweep diverged. {self._outcomes[-1].error}")
-        self._winner, self._candidate = self._trial(best[0]), best[1]
-        chosen = self._groups[best[0]][best[1]]
-        log.info("  chosen on validation images: %s", describe_settings(dict(chosen)))
-        self.method = self._placed(
-            build_method(replace(self.spec, configuration=self.spec.configuration.at(chosen)))
-        )
+        log.info("  chosen on validation images: %s", describe_settings(best.settings))
+        self._chosen, self._number, self._winner = best.settings, number, self._trial(number)
+        chosen = replace(self.spec, configuration=self.spec.configuration.at(best.settings))
+        self.method = self._placed(build_method(chosen))
         super().learn_all()
 
     def learn(self, index: int) -> None:
-        saved = self._winner.checkpoints.load_task(index)
-        if saved is None:
+        while (saved := self._winner.checkpoints.load_task(index)) is None:
             # That checkpoint is damaged, so the trial is trained again.
             discard_states(self._winner.checkpoints.folder)
-            self._winner = TrialRun(self, self._winner.candidates, self._winner.checkpoints.folder)
+            self._winner = self._trial(self._number)
             self._winner.learn_all()
-            return self.learn(index)
-        winner = self._winner
-        restore(winner.method, saved["method"], self.device)
-        with winner.only(self._candidate):
-            restore(self.method, capture(winner.method), self.device)
+        restore(self._winner.method, saved["method"], self.device)
+        with self._winner.only(self._chosen):
+            restore(self.method, capture(self._winner.method), self.device)
 
     def scores(self, *, complete: bool) -> dict[str, Any]:
-        trials = [
-            Trial(
-                settings=candidate,
-                score=score,
-                seconds=round(outcome.meter["seconds"] / len(group), 2),
-                error=outcome.error,
-            )
-            for group, outcome in zip(self._groups, self._outcomes, strict=False)
-            for candidate, score in zip(group, outcome.scores, strict=True)
-            if len(group) == 1 or not outcome.error
-        ]
-        best, held_out = self._best(), self.stream.validation
-        chosen = self._groups[best[0]][best[1]] if best and complete else {}
-        sweep = Sweep(trials=trials, chosen=chosen, validation_images=len(held_out or ()))
+        chosen, held_out = self._chosen if complete else {}, self.stream.validation
+        sweep = Sweep(trials=self.search.trials, chosen=chosen, validation_images=len(held_out or ()))
         return super().scores(complete=complete) | {"sweep": sweep}
 
     @property
     def steps_taken(self) -> int:
         return sum(outcome.steps_taken for outcome in self._outcomes)
 
-    def _folder(self, number: int) -> Path:
-        return self.checkpoints.folder / f"trial-{number}"
-
     def _trial(self, number: int) -> TrialRun:
-        trial = TrialRun(self, self._groups[number], self._folder(number))
-        if self._shared_folder:
-            trial.share_training(self._shared_folder / self._folder(number).name)
-        return trial
+        return TrialRun(self, self.search.trainings[number], number)
+
+    def _train(self, numbers: range) -> Iterator[list[Trial]]:
+        for number in numbers:
+            outcome = distributed.from_main(self._stored_outcome(number)) or self._try(number)
+            self._outcomes.append(outcome)
+            seconds = round(outcome.meter["seconds"] / len(outcome.scores), 2)
+            yield [
+                Trial(settings=candidate, score=score, seconds=seconds, error=outcome.error)
+                for candidate, score in zip(self.search.trainings[number], outcome.scores, strict=True)
+            ]
+            for beaten in set(range(number + 1)) - {self.search.best_training}:
+                discard_states(_folder(self, beaten))
 
     def _stored_outcome(self, number: int) -> Outcome | None:
         with suppress(OSError, ValueError, TypeError):
-            return Outcome(**json.loads((self._folder(number) / OUTCOME_FILE).read_bytes()))
+            return Outcome(**json.loads((_folder(self, number) / OUTCOME_FILE).read_bytes()))
         return None
 
     def _try(self, number: int) -> Outcome:
         self.journal.trial = number
         outcome = self._trial(number).outcome()
-        self.journal.write("validation", candidates=self._groups[number], scores=outcome.scores)
+        self.journal.write("validation", candidates=self.search.trainings[number], scores=outcome.scores)
         self.journal.trial = None
         if distributed.is_main():
-            write_text(self._folder(number) / OUTCOME_FILE, json.dumps(asdict(outcome)))
-        for candidate, score in zip(self._groups[number], outcome.scores, strict=True):
-            verdict = "diverged" if score is None else f"{score:.1f}% on validation images"
-            log.info("  %s: %s", describe_settings(dict(candidate)), verdict)
+            write_text(_folder(self, number) / OUTCOME_FILE, json.dumps(asdict(outcome)))
         return outcome
 
-    def _best(self) -> tuple[int, int] | None:
-        """The training and the candidate within it. The earlier wins a tie."""
-        scored = {
-            (number, place): score
-            for number, outcome in enumerate(self._outcomes)
-            for place, score in enumerate(outcome.scores)
-            if score is not None
-        }
-        return max(scored, key=scored.__getitem__, default=None)
 
-    def _drop_states(self, keep: tuple[int, int] | None) -> None:
-        for number in range(len(self._outcomes)):
-            if keep is None or number != keep[0]:
-                discard_states(self._folder(number))
+def sweeps_at_once(spec: RunSpec) -> bool:
+    """Whether one training serves all candidates. Clipping would tie the heads' steps to each other."""
+    clips = getattr(spec.config, "clip_norm", 0)
+    return issubclass(spec.method.cls, RateSweep) and not clips and "beta" not in spec.configuration.sweep
 
-    def _charge_trials(self) -> None:
-        self.meter.restore(self._outcomes[0].meter)
-        for outcome in self._outcomes[1:]:
-            self.meter.add(outcome.meter)
+
+def _folder(swept: Run, number: int) -> Path:
+    return swept.checkpoints.folder / f"trial-{number}"

@@ -16,6 +16,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from statistics import median
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -26,6 +27,7 @@ import clbench
 from clbench.cli.output import print_table
 from clbench.learning.checkpoints import Checkpoints, SnapshotPolicy
 from clbench.learning.task import Task
+from clbench.methods.slow_learner import SlowLearner
 from clbench.runner.environment import choose_device
 from clbench.runner.loop import Run
 from clbench.runner.plan import Workplace, prepare
@@ -124,13 +126,29 @@ def _host_seconds(work: Callable[[int], object], device: torch.device) -> float:
     return median(times[2:])
 
 
+class _Caught(BaseException):
+    pass
+
+
 def _task(data: Path, augmentation: str, device: torch.device) -> Task:
+    """The first task of a run, caught on its way to the method."""
+
+    def catch(_: object, task: Task) -> None:
+        raise _Caught(task)
+
     overrides = {"image_size": 224, "augmentation": augmentation, "min_crop_area": 0.08, "train_crop": 0.7467}
-    target = Target(data=data, tasks=1, backbone="tiny-resnet", overrides=overrides)
-    plan = prepare("slow-learner", target, Workplace(data.parent, data.parent / "runs", "cpu"))
-    spec = plan.add(plan.setups[0], plan.methods[0], {}, 1993)
-    run = Run(spec, device, Checkpoints(data.parent / "runs", SnapshotPolicy()), data.parent)
-    return Task(run.context(0), run.stream.train, run.split.arrival(run.stream.train.labels))
+    options = {"data": data, "tasks": 1, "backbone": "tiny-resnet", "seeds": 1993, "reference": False}
+    with (
+        patch.object(SlowLearner, "learn", catch),
+        patch("clbench.runner.plan.choose_device", lambda _: device),
+        patch("clbench.runner.execute.describe_environment"),
+    ):
+        try:
+            clbench.run("slow-learner", overrides=overrides, out=data.parent / "runs", **options)
+        except _Caught as caught:
+            (task,) = caught.args
+    task._context.closed = False
+    return task
 
 
 def _time_all(folder: Path, device: torch.device) -> dict[str, float]:

@@ -15,8 +15,8 @@ import clbench
 from clbench.cli.output import print_table
 from clbench.protocol.execution import Execution
 from clbench.runner.hardware import choose_compute_mode, tuned_for
-from clbench.runner.plan import Workplace, prepare
-from clbench.runner.request import Target
+from clbench.runner.plan import prepare
+from clbench.runner.request import RunRequest
 
 SEED = 1993
 PHASES = {
@@ -40,7 +40,7 @@ def measure(options: Namespace, folder: Path) -> None:
 def _measure_once(options: Namespace, folder: Path) -> float:
     benchmark, root = benchmark_for(options, folder), options.data_root or folder
     execution = Execution(precision=options.precision, compile=options.compile)
-    plan = prepare("slca", Target(benchmark=benchmark), Workplace(root, folder / "runs", options.device))
+    plan = prepare(RunRequest("slca", benchmark=benchmark, data_root=root, out=folder, device=options.device))
     spec, device = plan.add(plan.setups[0], plan.methods[0], {}, SEED), plan.device
     # Decodes the images, so that the timed command finds the data cache warm.
     plan.check()

@@ -86,7 +86,7 @@ def test_each_loss_weight_changes_the_loss(name, key, lab):
         [p.detach() + 0.1 for p in run.method.backbone.parameters()],
     )
     run.method.head.grow(1)
-    batch = batch_of(open_task(run, min(1, len(run.stages) - 1)))
+    batch = batch_of(open_task(run, min(1, len(run.tasks) - 1)))
 
     def loss(value):
         method = deepcopy(run.method)

@@ -66,7 +66,7 @@ def test_rank_in_class(labels):
 @pytest.mark.parametrize("capacity", [0, 4, 13, 29, 100])
 def test_a_balanced_memory_is_full_and_even(capacity, lab):
     run, memory = lab.start("gdumb"), Memory(capacity)
-    for index, classes in enumerate(run.stages):
+    for index, classes in enumerate(run.split.tasks):
         rebalance(memory, open_task(run, index))
         counts = memory.labels.bincount(minlength=classes.stop)
         assert counts.sum() == min(capacity, 10 * classes.stop)

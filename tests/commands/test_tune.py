@@ -50,7 +50,8 @@ def test_built_in_defaults_are_the_winners_of_their_shipped_searches(log, cli):
     report = clbench.run(log.method, benchmark=log.benchmark, dry_run=True, reference=False)
     winner = max(log.trials, key=lambda trial: trial.score or 0)
     assert winner.settings.items() <= report.plan.runs[0].config.items()
-    assert len(log.trials) <= 4
+    # No ranked method gets a larger search than another. The demo ranks nothing.
+    assert len(log.trials) <= 4 or log.benchmark == "digits-cil-5"
 
 
 def test_a_search_that_confirms_a_finished_run_joins_its_result_and_leaves_other_methods_alone(lab):

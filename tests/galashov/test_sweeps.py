@@ -10,7 +10,6 @@ from torch.nn import functional as F
 import clbench
 from clbench.learning.checkpoints import Checkpoints
 from clbench.protocol.splits import Split
-from clbench.runner.evaluate import predict
 from clbench.runner.setup import Setup
 from support.runs import TINY_TOML, open_task, write
 
@@ -26,12 +25,6 @@ def swept(lab):
 
 def predictions(report):
     return clbench.read_predictions(report.folders[0])[1]
-
-
-def test_an_image_competes_only_within_its_task():
-    split, logits = Split((7, 3, 5, 1), (2, 2)), np.array([[0, 1, 9, 0], [9, 0, 1, 2]])
-    assert predict(logits, np.array([7, 5]), split, task_known=True).tolist() == [3, 1]
-    assert predict(logits, np.array([7, 5]), split, task_known=False).tolist() == [5, 7]
 
 
 def test_the_score_is_the_mean_over_tasks_and_a_frozen_head_forgets_nothing(swept):

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from clbench.errors import InputError
 from clbench.protocol.registry import find_benchmark
-from clbench.protocol.splits import seeded_order, split_for, task_sizes
+from clbench.protocol.splits import seeded_order, task_sizes
 
 
 def test_seed_1993_gives_the_published_orders():
@@ -24,7 +24,7 @@ def test_task_sizes(classes, tasks, sizes):
 @given(st.integers(1, 400), st.integers(1, 400), st.integers(0, 2**32 - 1))
 def test_every_class_arrives_once_and_no_task_is_empty(first, second, seed):
     tasks, classes = sorted((first, second))
-    split = split_for(find_benchmark("cifar100-cil-10").overridden({"tasks": tasks})[0], classes, seed)
+    split = find_benchmark("cifar100-cil-10").overridden({"tasks": tasks})[0].split(classes, seed)
     arrivals = [split.official(task) for task in split.tasks]
     assert len(arrivals) == tasks
     assert all(arrivals)
@@ -43,4 +43,4 @@ def test_every_class_arrives_once_and_no_task_is_empty(first, second, seed):
 )
 def test_impossible_splits_are_refused(overrides, message):
     with pytest.raises(InputError, match=message):
-        split_for(find_benchmark("digits-cil-5").overridden(overrides)[0], 10, 1993)
+        find_benchmark("digits-cil-5").overridden(overrides)[0].split(10, 1993)

@@ -7,8 +7,7 @@ import clbench
 from clbench.launch.slurm import _levels
 from clbench.learning.stepping import Stepper
 from clbench.runner import estimate, overview
-from clbench.runner.plan import Workplace, add_references, prepare
-from clbench.runner.request import Target
+from clbench.runner.plan import add_references, prepare
 from support.runs import TINY_TOML, write
 
 OTHER_SPLIT = {"task_sizes": [2, 4]}
@@ -76,9 +75,8 @@ def test_a_damaged_network_is_trained_again(lab):
 
 
 def test_splits_in_one_plan_count_and_submit_their_training_once(lab):
-    plan = prepare("ncm", Target(benchmark=lab.benchmark), Workplace(lab.folder, lab.out, "cpu"))
-    other = Target(benchmark=lab.benchmark, overrides=OTHER_SPLIT)
-    plan.setups += prepare("ncm", other, plan.workplace).setups
+    plan = prepare(lab.request("ncm"))
+    plan.setups += prepare(lab.request("ncm", overrides=OTHER_SPLIT)).setups
     add_references(plan)
     assert [run.train_images for run in overview.overview(plan).runs] == [8 * 60, 0]
     assert _levels(plan.specs) == [[tuple(spec.id for spec in plan.specs)]]

@@ -81,7 +81,7 @@ def test_finished_runs_are_skipped_and_changed_ones_are_not(lab):
     first = lab.run(plugin).results[0]
     assert lab.run(plugin).results == [first]
 
-    write(plugin, source + "# edited\n")
+    write(plugin, source + "EDITED = True\n")
     edited = lab.run(plugin).results[0]
     write(knob, "VALUE = 22")
     assert len({first.id, edited.id, lab.run(plugin).results[0].id}) == 3

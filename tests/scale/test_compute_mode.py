@@ -156,7 +156,7 @@ class StepsTaken(Exception):
 def test_a_training_step_stays_on_the_device_and_reads_nothing_back(lab, monkeypatch, method, settings):
     """The first task runs on the CPU, so that memories, teachers and penalties take part in the second."""
     run = lab.start(method, backbone=backbone_for(method), **settings)
-    index = int(len(run.stages) > 1 and method != "ranpac")
+    index = int(len(run.tasks) > 1 and method != "ranpac")
     if index:
         run.learn(0)
     meta, features = torch.device("meta"), run.features

@@ -11,8 +11,8 @@ from clbench.learning.checkpoints import Checkpoints, SnapshotPolicy
 from clbench.learning.state import digest, load_tree, tensors_in
 from clbench.learning.task import Task
 from clbench.runner.loop import Run
-from clbench.runner.plan import Workplace, prepare
-from clbench.runner.request import Target
+from clbench.runner.plan import prepare
+from clbench.runner.request import RunRequest
 
 TINY_TOML = """
 name = "tiny"
@@ -89,6 +89,10 @@ class Lab:
         defaults = {"benchmark": self.benchmark, "seeds": 1993, "out": self.out, "reference": False}
         return clbench.run(method, **({"device": "cpu"} | defaults | options))
 
+    def request(self, method, **options):
+        defaults = {"benchmark": self.benchmark, "data_root": self.folder, "out": self.out, "device": "cpu"}
+        return RunRequest(method, **defaults | options)
+
     def for_pretraining(self):
         write(self.folder / "probe.toml", PROBE_TOML)
         write(self.benchmark, PRETRAINING_TOML)
@@ -97,23 +101,22 @@ class Lab:
     def start(self, method, *, backbone=None, overrides=None, seed=1993, device="cpu", **settings):
         """A run that has learnt nothing yet. Write `align.tau` as `align__tau`."""
         settings = {key.replace("__", "."): value for key, value in settings.items()}
-        target = Target(benchmark=self.benchmark, backbone=backbone, overrides=overrides or {})
-        plan = prepare(method, target, Workplace(self.folder, self.out, device), [settings])
+        options = {"backbone": backbone, "overrides": overrides, "settings": settings, "device": device}
+        plan = prepare(self.request(method, **options))
         spec = plan.add(plan.setups[0], plan.methods[0], settings, seed)
         checkpoints = Checkpoints(self.folder / f"checkpoints-{next(self._numbers)}", SnapshotPolicy())
         return Run(spec, plan.device, checkpoints, self.folder / "features")
 
     def trained(self, method, tasks=None, **options):
         run = self.start(method, **options)
-        for index in range(tasks or len(run.stages)):
+        for index in range(tasks or len(run.tasks)):
             run.learn(index)
         return run
 
 
 def open_task(run, index):
     """The task as `learn` would get it."""
-    images = run.stream.train.of_classes(run.split.official(run.stages[index]))
-    return Task(run.context(index), images, run.split.arrival(images.labels))
+    return Task(run.context(index), *run.stream.training_images(run.tasks[index].own))
 
 
 def batch_of(task, size=8):

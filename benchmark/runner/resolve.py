@@ -1,0 +1,152 @@
+"""From the names in a request to its benchmarks, methods and seeds."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from clbench.backbones.catalog import describe_backbone
+from clbench.errors import InputError, Problems, unknown_name
+from clbench.plugins.loader import LoadedMethod, MethodName, load_method
+from clbench.protocol.benchmark import Benchmark
+from clbench.protocol.registry import find_benchmark, find_suite, own_data_benchmark
+from clbench.protocol.settings import MAX_SEED, setting_fields
+from clbench.protocol.stages import PROBE_PREFIX, Stages
+from clbench.runner.pretraining_setup import PretrainingSetup, ProbeSetup
+from clbench.runner.request import RunRequest
+from clbench.runner.setup import Setup
+
+
+def setups_of(request: RunRequest) -> list[Setup]:
+    if request.limit is not None and not (isinstance(request.limit, int) and request.limit >= 1):
+        raise InputError(f"--limit must be a whole number, 1 or more, not {request.limit!r}.")
+    return [_setup(request, benchmark) for benchmark in _benchmarks(request)]
+
+def _benchmarks(request: RunRequest) -> list[Benchmark]:
+    if sum(choice is not None for choice in (request.suite, request.benchmark, request.data)) != 1:
+        raise InputError("Give exactly one of --suite, --benchmark and --data, as in --suite demo.")
+    if request.data is not None:
+        if request.tasks is None:
+            raise InputError("--data needs --tasks: the number of tasks to split the classes into.")
+        return [own_data_benchmark(Path(request.data), request.tasks)]
+    if request.tasks is not None:
+        raise InputError(
+            f"--tasks goes with --data. To change a benchmark's, use --override tasks={request.tasks}."
+        )
+    return find_suite(request.suite) if request.suite is not None else [find_benchmark(request.benchmark or "")]
+
+def _setup(request: RunRequest, benchmark: Benchmark) -> Setup:
+    name = str(request.backbone or benchmark.backbone)
+    if benchmark.stages is not None:
+        return _pretraining(request, benchmark, benchmark.stages, name)
+    if request.stage_a is not None:
+        raise InputError(f"{benchmark.name} has no stage A. To start from your weights, use --backbone.")
+    return Setup(*_changed(request, benchmark, request.overrides or {}), name, describe_backbone(name), request.limit)
+
+def _changed(request: RunRequest, benchmark: Benchmark, given: Mapping[str, Any]) -> tuple[Benchmark, dict[str, Any]]:
+    benchmark, overrides = benchmark.overridden(given)
+    if request.limit is not None:
+        overrides["limit"] = request.limit
+    if request.data is not None:
+        overrides["data"] = "own"
+    return benchmark, overrides
+
+def _pretraining(request: RunRequest, benchmark: Benchmark, stages: Stages, name: str) -> PretrainingSetup:
+    info = describe_backbone(name)
+    if info.origin != "seed":
+        raise InputError(
+            f"Pretraining starts from random weights, and {info.name} has trained ones. Name an "
+            "architecture, as in --backbone resnet50.random. Weights to start from go to --stage-a."
+        )
+    given = request.overrides or {}
+    of_stages = {key: value for key, value in given.items() if key in stages.protocol()}
+    rest = {key: value for key, value in given.items() if key not in of_stages}
+    of_probes = {key: rest.pop(key) for key in list(rest) if key.startswith(PROBE_PREFIX)}
+    stages = stages.overridden(of_stages)
+    if request.stage_a is not None and "stage_a_epochs" in of_stages:
+        raise InputError("A supplied stage A is not trained. Drop --stage-a or stage_a_epochs.")
+    probes = [
+        ProbeSetup(*_probe(request, probe, stages, of_probes), name, info, request.limit)
+        for probe in dict.fromkeys(stages.probes)
+    ]
+    return PretrainingSetup(
+        *_changed(request, benchmark, rest),
+        backbone_name=name,
+        backbone_info=info,
+        limit=request.limit,
+        probes=probes,
+        stages=stages,
+        stage_a_name=None if request.stage_a is None else str(request.stage_a),
+    )
+
+def _probe(request: RunRequest, name: str, stages: Stages, given: Mapping[str, Any]) -> tuple[Benchmark, dict[str, Any]]:
+    probe = find_benchmark(name)
+    if probe.scenario != "probe":
+        raise InputError(
+            f'{name} cannot be a probe: it lacks scenario = "probe". See `clbench list benchmarks`.'
+        )
+    known = [PROBE_PREFIX + key for key in probe.protocol()]
+    for key in given.keys() - known:
+        raise unknown_name("--override key", key, [*known, *stages.protocol()])
+    changes = {key.removeprefix(PROBE_PREFIX): value for key, value in given.items()}
+    if stages.probe.epochs:
+        changes["scratch_epochs"] = stages.probe.epochs
+    probe, overrides = _changed(request, probe, changes)
+    if stages.probe.seeds and set(stages.probe.seeds) != set(probe.seeds):
+        overrides["seeds"] = sorted(set(stages.probe.seeds))
+        probe = probe.model_copy(update={"seeds": tuple(overrides["seeds"])})
+    return probe, overrides
+
+
+def load_methods(names: MethodName | Sequence[MethodName], problems: Problems) -> list[LoadedMethod]:
+    if isinstance(names, str) and not Path(names).exists():
+        names = [name.strip() for name in names.split(",") if name.strip()]
+    elif isinstance(names, str | Path | type):
+        names = [names]
+    if not names:
+        problems.append("Give --method at least one name. See `clbench list methods`.")
+    loaded: dict[str, LoadedMethod] = {}
+    for name in dict.fromkeys(names):
+        with problems.gathering():
+            method = load_method(name)
+            if loaded.setdefault(method.name, method).fingerprint != method.fingerprint:
+                raise InputError(f"Two different methods are both named {method.name!r}. Rename one.")
+    return list(loaded.values())
+
+
+def check_setting_keys(methods: Sequence[LoadedMethod], keys: Sequence[str], problems: Problems) -> None:
+    """A key applies to each method that has it, and is an error only if none does."""
+    known = {key for method in methods for key in setting_fields(method.cls.Config)}
+    names = ", ".join(method.name for method in methods)
+    for key in keys:
+        if key in known:
+            continue
+        near = [name for name in known if name.endswith((f".{key}", f"_{key}"))]
+        if (
+            key
+            in Benchmark(name="any", dataset="", tasks=1, backbone="").protocol()
+            | Stages(budgets=(2,)).protocol()
+        ):
+            problems.append(f"{key!r} is fixed by the benchmark, not a setting. Use --override {key}=VALUE.")
+        elif near:
+            problems.append(
+                f"Unknown setting {key!r} for {names}. Did you mean {' or '.join(map(repr, sorted(near)))}?"
+            )
+        else:
+            hint = f"These are the settings of {names}." if known else f"{names} has no settings."
+            problems.append(str(unknown_name("setting", key, known, hint)))
+
+
+def parse_seeds(seeds: str | int | Sequence[int] | None) -> tuple[int, ...] | None:
+    if seeds is None:
+        return None
+    text = (
+        str(seeds) if isinstance(seeds, str) or not isinstance(seeds, Iterable) else " ".join(map(str, seeds))
+    )
+    words = text.replace(",", " ").split()
+    if not words or not all(word.isdecimal() and int(word) <= MAX_SEED for word in words):
+        raise InputError(
+            f"Seeds are whole numbers from 0 to {MAX_SEED}, as in --seeds 1993,1996; got {seeds!r}."
+        )
+    return tuple(dict.fromkeys(map(int, words)))
