@@ -1,6 +1,8 @@
-"""Atomic writes, fingerprints and default folders."""
+"""Reading text, atomic writes, fingerprints and default folders."""
 
+import codecs
 import hashlib
+import io
 import json
 import os
 import time
@@ -10,6 +12,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from platformdirs import user_cache_path
+
+from clbench.errors import InputError
 
 WINDOWS_RETRIES = 50
 
@@ -22,6 +26,30 @@ def cache_dir() -> Path:
 def data_root(given: str | Path | None = None) -> Path:
     """The folder that holds the data sets: the one given, else CLBENCH_DATA, else one in the cache."""
     return Path(given or os.environ.get("CLBENCH_DATA") or cache_dir() / "data").expanduser()
+
+
+def unreadable(path: str | Path, error: OSError) -> InputError:
+    return InputError(
+        f"Cannot read {path}: {error.strerror or error}. Check the path and permissions, or restore it."
+    )
+
+
+def read_bytes(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise unreadable(path, error) from None
+
+
+def read_text(path: Path) -> str:
+    """A user's text file, in any encoding that Excel and Notepad save. All line ends become newlines."""
+    content = read_bytes(path)
+    # The libraries that guess an encoding take some short UTF-8 files for Windows-1252.
+    try:
+        text = content.decode("utf-16" if content[:2] in (codecs.BOM_LE, codecs.BOM_BE) else "utf-8-sig")
+    except UnicodeDecodeError:
+        text = content.decode("cp1252", errors="replace")
+    return io.StringIO(text, newline=None).read()
 
 
 @contextmanager

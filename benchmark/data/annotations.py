@@ -6,20 +6,17 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from clbench.data.folders import image_files
-from clbench.data.splits import FileSplit, LabelledFile, unreadable
+from clbench.data.splits import FileSplit, LabelledFile
 from clbench.errors import InputError
+from clbench.files import read_text
 
 Row = TypeVar("Row")
 
 
 def read_lines(path: Path, parse: Callable[[str], Row], expected: str) -> list[Row]:
     """Parse each line that is not blank. `parse` raises ValueError or LookupError on a bad one."""
-    try:
-        text = path.read_text(encoding="utf-8-sig", errors="replace")
-    except OSError as error:
-        raise unreadable(path, error) from None
     rows = []
-    for number, line in enumerate(text.split("\n"), start=1):
+    for number, line in enumerate(read_text(path).split("\n"), start=1):
         if line.strip():
             try:
                 rows.append(parse(line.strip()))

@@ -12,9 +12,9 @@ from typing import IO
 
 from clbench.data.folders import is_litter
 from clbench.data.packs import exclusive
-from clbench.data.splits import stamp_files, unreadable
+from clbench.data.splits import stamp_files
 from clbench.errors import InputError
-from clbench.files import cache_dir, fingerprint
+from clbench.files import cache_dir, fingerprint, unreadable
 from clbench.progress import progress_bar
 
 Member = tuple[PurePosixPath, IO[bytes]]

@@ -6,8 +6,9 @@ from itertools import islice
 from pathlib import Path
 
 from clbench.data.classes import some_of
-from clbench.data.splits import LabelledFile, unreadable
+from clbench.data.splits import LabelledFile
 from clbench.errors import InputError
+from clbench.files import unreadable
 
 # Photos in HEIC cannot be decoded. They are listed so that they are refused, not skipped in silence.
 IMAGE_SUFFIXES = (

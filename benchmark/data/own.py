@@ -19,9 +19,10 @@ from clbench.data.folders import (
     split_folders,
     subfolders,
 )
-from clbench.data.splits import FileSplit, Split, unreadable
+from clbench.data.splits import FileSplit, Split
 from clbench.data.table import read_table
 from clbench.errors import InputError
+from clbench.files import unreadable
 
 # A set is streamed only if it exceeds both.
 MAX_DECODED_IMAGES = 20_000

@@ -9,8 +9,8 @@ from pathlib import Path
 from clbench.data.dataset import Dataset
 from clbench.data.folders import ENTRIES_TO_RECOGNISE, TEST_NAMES, TRAIN_NAMES, VAL_NAMES, subfolders
 from clbench.data.source import Source
-from clbench.data.splits import unreadable
 from clbench.errors import InputError
+from clbench.files import unreadable
 
 MAX_DEPTH = 5
 MAX_FOLDERS = 1_000

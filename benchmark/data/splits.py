@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from clbench.data.images import Indices, Pixels
-from clbench.errors import InputError
+from clbench.files import unreadable
 
 LabelledFile = tuple[str, int]
 
@@ -85,12 +85,6 @@ class ArraySplit:
 
 def stamp_files(paths: Iterable[Path]) -> str:
     return _stamp((str(path), 0) for path in paths)
-
-
-def unreadable(path: str | Path, error: OSError) -> InputError:
-    return InputError(
-        f"Cannot read {path}: {error.strerror or error}. Restore it, or correct its permissions."
-    )
 
 
 def _stamp(files: Iterable[LabelledFile]) -> str:

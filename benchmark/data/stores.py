@@ -18,8 +18,9 @@ from clbench.cores import usable_cores
 from clbench.data.decode import decode, open_image, shrink
 from clbench.data.images import ImageSet, Pixels, PixelStore
 from clbench.data.packs import Entry, Pack, cached_pack, open_pack, pack_path
-from clbench.data.splits import FileSplit, Sample, Split, unreadable
+from clbench.data.splits import FileSplit, Sample, Split
 from clbench.errors import InputError, raise_together
+from clbench.files import read_bytes
 from clbench.progress import progress_bar
 
 BATCH = 32
@@ -89,12 +90,7 @@ def _image_set(store: PixelStore, pack: Pack) -> ImageSet:
 
 
 def _encoded(image: Path | bytes) -> bytes:
-    if isinstance(image, bytes):
-        return image
-    try:
-        return image.read_bytes()
-    except OSError as error:
-        raise unreadable(image, error) from None
+    return image if isinstance(image, bytes) else read_bytes(image)
 
 
 def _decoded_entry(max_side: int, sample: Sample) -> Entry:
