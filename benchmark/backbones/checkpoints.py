@@ -13,8 +13,8 @@ from safetensors.torch import load_file
 from clbench.backbones.blueprint import State
 from clbench.backbones.flax import from_flax_vit, is_flax_vit
 from clbench.backbones.haiku import read_haiku
-from clbench.backbones.inert_pickle import Record
 from clbench.errors import InputError
+from clbench.inert_pickle import Record
 
 Format = Literal["safetensors", "PyTorch", "npz", "Haiku"]
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from clbench.backbones.blueprint import State
-from clbench.backbones.inert_pickle import Record, as_array, as_mapping, load_inert
 from clbench.backbones.renaming import renamed
 from clbench.errors import InputError
+from clbench.inert_pickle import Record, as_array, as_mapping, load_inert
 
 # BYOL's named tuple is pickled without its field names. From byol_experiment.py in deepmind-research.
 _BYOL_FIELDS = ("online_params", "target_params", "online_state", "target_state", "opt_state")
@@ -53,7 +53,7 @@ def read_haiku(path: Path) -> State:
 
 def _leaves(tree: Any) -> State:
     return {
-        f"{module}/{name}": torch.from_numpy(as_array(array))
+        f"{module}/{name}": torch.from_numpy(as_array(array).astype("float32"))
         for module, arrays in as_mapping(tree).items()
         for name, array in as_mapping(arrays).items()
         if not _DROPPED.search(f"{module}/{name}")

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from clbench.backbones.checkpoints import read_checkpoint
-from clbench.backbones.inert_pickle import as_array, load_inert
 from clbench.backbones.locate import locate_backbone
 from clbench.errors import InputError
+from clbench.inert_pickle import as_array, load_inert
 from support.checkpoints import haiku_features, haiku_resnet18
 
 ByolState = namedtuple("ByolState", "online_params target_params online_state target_state opt_state")

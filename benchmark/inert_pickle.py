@@ -13,6 +13,7 @@ import numpy as np
 
 
 class Record:
+    module: ClassVar[str] = ""
     global_name: ClassVar[str] = ""
     fields: ClassVar[tuple[str, ...]] = ()
     """The names of `args`, for a named tuple whose definition the pickle holds."""
@@ -36,23 +37,25 @@ class Record:
         self.entries[len(self.entries)] = value
 
 
-def _record_class(name: str, fields: Any = ()) -> type[Record]:
-    return type("Record", (Record,), {"global_name": str(name), "fields": tuple(fields)})
+def _record_class(name: str, fields: Any = (), module: str = "") -> type[Record]:
+    return type("Record", (Record,), {"global_name": str(name), "fields": tuple(fields), "module": module})
 
 
 class _InertUnpickler(pickle.Unpickler):
     """Hands out a new object each time, since a pickle can set attributes on whatever it is given."""
 
     def find_class(self, module: str, name: str) -> Any:
-        # dill pickles some classes as a call that makes them, and the result must again be a class.
         match module.partition(".")[0], name:
+            case "_codecs", "encode":  # protocol 2 writes bytes as Latin-1 text and this call
+                return lambda text, _: text
+            # dill pickles some classes as a call that makes them, and the result must again be a class.
             case "dill", "_create_namedtuple":
                 return lambda class_name, fields, *_: _record_class(class_name, fields)
             case "dill", "_load_type":
                 return lambda class_name: _record_class(class_name)
             case "dill", "_create_type":
                 return lambda _metaclass, class_name, *_: _record_class(class_name)
-        return _record_class(name)
+        return _record_class(name, module=module)
 
 
 def load_inert(path: Path) -> Any:
@@ -74,7 +77,7 @@ def as_mapping(value: Any) -> Mapping[Any, Any]:
 
 
 def as_array(value: Any) -> np.ndarray:
-    """The floating-point array that NumPy, dill or JAX would have rebuilt."""
+    """The array of bytes or floating-point numbers that NumPy, dill or JAX would have rebuilt."""
     match value:
         case Record(global_name="_reconstruct", state=(_, shape, dtype, fortran, data)):
             pass
@@ -83,14 +86,10 @@ def as_array(value: Any) -> np.ndarray:
         case Record(global_name="_frombuffer", args=(data, dtype, shape, order)):
             fortran = order == "F"
         case _:
-            raise ValueError(
-                f"expected an array, found {getattr(value, 'global_name', type(value).__name__)}"
-            )
+            found = getattr(value, "global_name", type(value).__name__)
+            raise ValueError(f"expected an array, found {found}")
     code, byte_order = dtype.args[0], dtype.state[1]
-    if code not in ("f2", "f4", "f8") or byte_order not in ("<", ">"):
-        raise ValueError(f"expected floating-point numbers, found the type {code!r}")
-    if isinstance(data, Record):  # protocol 2 writes bytes as a call of `encode`
-        data = data.args[0]
+    if code not in ("u1", "f2", "f4", "f8") or byte_order not in ("|", "<", ">"):
+        raise ValueError(f"expected bytes or floating-point numbers, found the type {code!r}")
     raw = data.encode("latin1") if isinstance(data, str) else data
-    flat = np.frombuffer(raw, byte_order + code).astype(np.float32)
-    return flat.reshape(shape, order="F" if fortran else "C")
+    return np.frombuffer(raw, byte_order + code).reshape(shape, order="F" if fortran else "C")
