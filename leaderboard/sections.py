@@ -6,8 +6,8 @@ from typing import Any
 
 from clbench.leaderboard import plots, tables
 from clbench.leaderboard.table import Table
-from clbench.results.ranking import Entry, Ranking, describe_settings, settings_in_use
 from clbench.protocol.scenarios.base import SCENARIOS
+from clbench.results.ranking import Entry, Ranking, describe_settings, settings_in_use
 from clbench.results.schema import Result, TuningLog
 from clbench.results.standings import Standings
 

@@ -11,7 +11,18 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from clbench import Sees, Backbone, InputError, LinearHead, Method, Need, RunError, Settings, Task, from_recipe
+from clbench import (
+    Backbone,
+    InputError,
+    LinearHead,
+    Method,
+    Need,
+    RunError,
+    Sees,
+    Settings,
+    Task,
+    from_recipe,
+)
 from clbench.methods.gaussians import ClassGaussians
 
 NORM_EPSILON = 1e-7

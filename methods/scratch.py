@@ -3,7 +3,7 @@
 from torch import Tensor
 from torch.nn import functional as F
 
-from clbench import Sees, StartsFrom, Batch, Method, ScratchRecipe, Task, fit
+from clbench import Batch, Method, ScratchRecipe, Sees, StartsFrom, Task, fit
 
 
 class Scratch(Method):

@@ -10,17 +10,17 @@ from clbench.api.command import command
 from clbench.errors import InputError, RunError
 from clbench.inspection.study import has_every_checkpoint, study
 from clbench.leaderboard.analysis_page import write_analysis
-from clbench.learning.checkpoints import SnapshotPolicy, task_checkpoint
+from clbench.learning.checkpoints import task_checkpoint
 from clbench.learning.randomness import globals_restored
 from clbench.plugins.loader import MethodName, load_method
 from clbench.progress import show_messages
+from clbench.protocol.access import Sees
 from clbench.protocol.benchmark import Benchmark
 from clbench.results.analysis import Studies, Study
 from clbench.runner.execute import Executor
 from clbench.runner.plan import prepare
 from clbench.runner.request import RunRequest
 from clbench.runner.resolve import setups_of
-from clbench.protocol.access import Sees
 from clbench.runner.spec import RunSpec
 
 ANALYSIS_FOLDER = "analysis"
@@ -55,7 +55,9 @@ def analyze(
 
     Runs that kept their checkpoints are reused; the others are trained, and keep theirs.
     """
-    request = RunRequest.among(locals() | {"seeds": seed, "keep_checkpoints": True}, command("analyze", locals()))
+    request = RunRequest.among(
+        locals() | {"seeds": seed, "keep_checkpoints": True}, command("analyze", locals())
+    )
     show_messages()
     out, given = request.out_folder, settings or {}
     comparison = load_method(joint)

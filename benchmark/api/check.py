@@ -2,12 +2,10 @@
 
 import tempfile
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from clbench.errors import InputError, Problems
 from clbench.inspection.conformance import BENCHMARK, PRETRAINING, SMALL_SETTINGS, Finding, Inspection
-from clbench.learning.checkpoints import SnapshotPolicy
 from clbench.learning.method import Need
 from clbench.learning.randomness import globals_restored
 from clbench.plugins.loader import LoadedMethod, MethodName

@@ -2,32 +2,25 @@
 
 import logging
 from collections.abc import Callable
-from functools import wraps
-from inspect import signature
 from contextlib import nullcontext
 from dataclasses import dataclass, field, fields
+from functools import wraps
+from inspect import signature
 from pathlib import Path
 from typing import ParamSpec
 
-from clbench import files
 from clbench.api.command import command
-from clbench.errors import InputError, unknown_name
+from clbench.errors import unknown_name
 from clbench.launch import local, slurm
 from clbench.launch.publishing import publish
 from clbench.learning import distributed
-from clbench.learning.checkpoints import SnapshotPolicy
 from clbench.learning.journal import require_tensorboard
-from clbench.plugins.loader import MethodName
 from clbench.progress import quiet, show_messages
-from clbench.protocol.benchmark import Benchmark
-from clbench.protocol.execution import Execution
-from clbench.protocol.settings import validated
 from clbench.results.pretraining import Comparison, compare_strategies
 from clbench.results.probes import SuiteSummary, summarise_probe_suites
 from clbench.results.ranking import Ranking, rank
 from clbench.results.schema import Result
 from clbench.results.status import record_plan
-from clbench.results.tuning import read_tuning_log
 from clbench.runner.execute import carry_out
 from clbench.runner.overview import PlanOverview, overview
 from clbench.runner.plan import Plan, plan_runs
@@ -87,7 +80,9 @@ def run(request: RunRequest) -> Report:
     The arguments are the options of `clbench run`. Bad input raises `InputError` before any training.
     A run that fails does not raise: it is in `Report.failed`.
     """
-    request.command = command("run", {option.name: getattr(request, option.name) for option in fields(request)})
+    request.command = command(
+        "run", {option.name: getattr(request, option.name) for option in fields(request)}
+    )
     show_messages()
     if request.launcher not in LAUNCHERS:
         raise unknown_name("launcher", request.launcher, LAUNCHERS)

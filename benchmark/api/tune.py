@@ -1,6 +1,5 @@
 """`clbench.tune`: a search with a fixed budget, scored on part of the training data."""
 
-import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,7 +7,7 @@ from typing import Any
 
 from clbench import files
 from clbench.api.command import command
-from clbench.learning.checkpoints import SnapshotPolicy
+from clbench.errors import Problems
 from clbench.plugins.loader import LoadedMethod, MethodName
 from clbench.progress import show_messages
 from clbench.protocol.benchmark import Benchmark
@@ -16,10 +15,9 @@ from clbench.protocol.search import Choices, Strategy, trial_settings
 from clbench.protocol.settings import setting_fields
 from clbench.results.schema import Result, Trial, TuningLog
 from clbench.results.tuning import TUNING_FOLDER
-from clbench.runner.pretraining_setup import PretrainingSetup
 from clbench.runner.execute import Executor
 from clbench.runner.plan import prepare
-from clbench.errors import Problems
+from clbench.runner.pretraining_setup import PretrainingSetup
 from clbench.runner.request import RunRequest
 from clbench.runner.resolve import load_methods, setups_of
 from clbench.runner.search import Search
@@ -63,7 +61,9 @@ def tune(
     show_messages()
     loaded, setup = _subject(request, list(search), first_tasks)
     seed, fixed = setup.benchmark.seeds[0] if seed is None else seed, dict(settings or {})
-    whole = frozenset(key for key, field in setting_fields(loaded.cls.Config).items() if field.annotation is int)
+    whole = frozenset(
+        key for key, field in setting_fields(loaded.cls.Config).items() if field.annotation is int
+    )
     candidates = [fixed | trial for trial in trial_settings(search, strategy, trials, seed, whole)]
     if isinstance(setup, PretrainingSetup):
         # Probes are scored on test images, so they cannot choose.
@@ -112,7 +112,9 @@ def _subject(request: RunRequest, searched: list[str], first_tasks: int | None) 
         if setups[0].benchmark.stages:
             problems.append("Pretraining has no first tasks. To shorten a trial, use --override budgets=N.")
         elif not 1 <= first_tasks <= setups[0].benchmark.tasks:
-            problems.append(f"--first-tasks must be from 1 to {setups[0].benchmark.tasks}, not {first_tasks}.")
+            problems.append(
+                f"--first-tasks must be from 1 to {setups[0].benchmark.tasks}, not {first_tasks}."
+            )
     problems.raise_any()
     return loaded[0], setups[0]
 

@@ -12,8 +12,8 @@ import numpy as np
 from clbench.data.catalog import DATASETS
 from clbench.files import file_digest, fingerprint
 from clbench.protocol.benchmark import Benchmark
-from clbench.protocol.settings import ScratchRecipe, as_plain, resolve
 from clbench.protocol.scenarios.base import SCENARIOS
+from clbench.protocol.settings import ScratchRecipe, as_plain, resolve
 from clbench.protocol.stream import NOT_SEEN
 from clbench.results.identity import run_id
 from clbench.results.metrics import count_per_task, labels_digest, scores
@@ -75,7 +75,9 @@ def _identity_faults(result: Result) -> Iterator[str]:
         yield "`changed_settings` disagrees with `config`"
     if not (result.checks and result.checks.batch_independent):
         yield "its predictions depend on the test batch"
-    if result.sweep and not ((best := best_trial(result.sweep.trials)) and best.settings == result.sweep.chosen):
+    if result.sweep and not (
+        (best := best_trial(result.sweep.trials)) and best.settings == result.sweep.chosen
+    ):
         yield "its sweep did not choose the trial that was best on validation images"
 
 

@@ -24,9 +24,7 @@ Embed = Callable[[Tensor], Tensor]
 
 
 def has_every_checkpoint(spec: RunSpec) -> bool:
-    return all(
-        task_checkpoint(spec.checkpoint_folder, stage).exists() for stage in range(len(spec.tasks))
-    )
+    return all(task_checkpoint(spec.checkpoint_folder, stage).exists() for stage in range(len(spec.tasks)))
 
 
 def study(joint: RunSpec, specs: Sequence[RunSpec], device: torch.device) -> Study:

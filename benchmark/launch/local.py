@@ -8,14 +8,12 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
 from threading import Thread
 
 from clbench.cores import usable_cores
 from clbench.errors import InputError, RunError
 from clbench.interrupts import Terminated, terminating_on
 from clbench.progress import show_messages
-from clbench.runner.environment import choose_device
 from clbench.runner.execute import carry_out
 from clbench.runner.plan import plan_runs
 from clbench.runner.request import RunRequest

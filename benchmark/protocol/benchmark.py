@@ -10,6 +10,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_va
 from clbench.errors import InputError, unknown_name
 from clbench.files import fingerprint
 from clbench.protocol.hashing import hashed_fields
+from clbench.protocol.scenarios.base import SCENARIOS, ScenarioName
 from clbench.protocol.settings import (
     Recipe,
     ScratchRecipe,
@@ -19,7 +20,6 @@ from clbench.protocol.settings import (
     setting_fields,
     validated,
 )
-from clbench.protocol.scenarios.base import SCENARIOS, ScenarioName
 from clbench.protocol.splits import Split, seeded_order
 from clbench.protocol.stages import Stages
 
@@ -131,7 +131,9 @@ class Benchmark(Settings):
         if (scenario.kind == "pretraining") != (self.stages is not None):
             raise ValueError('[stages] and scenario = "pretraining" go together. Give both or neither')
         if scenario.task_count not in (None, self.tasks):
-            raise ValueError(f"{self.scenario} fixes the number of tasks. Leave tasks at {scenario.task_count}")
+            raise ValueError(
+                f"{self.scenario} fixes the number of tasks. Leave tasks at {scenario.task_count}"
+            )
         if self.stages and self.validation_share:
             raise ValueError("pretraining holds no images out. Leave validation_share at 0")
         if self.reference in self.method_recipes:
@@ -152,7 +154,9 @@ class Benchmark(Settings):
             raise InputError(f"class_order must list different labels from 0 to {classes - 1}, not {order}.")
         sizes = self.task_sizes or SCENARIOS[self.scenario].task_sizes(len(order), self.tasks)
         if sum(sizes) != len(order):
-            raise InputError(f"task_sizes add up to {sum(sizes)}, but they must cover the {len(order)} classes.")
+            raise InputError(
+                f"task_sizes add up to {sum(sizes)}, but they must cover the {len(order)} classes."
+            )
         return Split(order, sizes)
 
     def recipe_for(self, method: str, architecture: str, pretraining: str) -> dict[str, Any]:

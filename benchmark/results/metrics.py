@@ -47,7 +47,9 @@ def summarise(accuracy: Sequence[Sequence[float]], test_counts: Sequence[int]) -
     )
 
 
-def scores(run: RunIdentity, labels: np.ndarray, predictions: np.ndarray, *, complete: bool) -> dict[str, Any]:
+def scores(
+    run: RunIdentity, labels: np.ndarray, predictions: np.ndarray, *, complete: bool
+) -> dict[str, Any]:
     """The fields of a result that follow from its predictions. `verify` computes them again."""
     task_of = SCENARIOS[run.scenario].task_of(run.split, labels)
     accuracy = [] if run.stage else accuracy_matrix(task_of, labels, predictions)

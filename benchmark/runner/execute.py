@@ -5,31 +5,31 @@ import logging
 import time
 import traceback
 from collections.abc import Collection, Sequence
-from itertools import chain
-from signal import SIGTERM
 from contextlib import ExitStack, closing
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
+from itertools import chain
 from pathlib import Path
+from signal import SIGTERM
 
 import torch
 
 from clbench.errors import DivergedError, RunError
 from clbench.files import cache_dir, write_text
+from clbench.interrupts import terminating_on
 from clbench.learning import distributed
-from clbench.learning.checkpoints import Checkpoints, SnapshotPolicy, drop_unless_kept
+from clbench.learning.checkpoints import Checkpoints, drop_unless_kept
 from clbench.learning.journal import Journal
 from clbench.learning.randomness import globals_restored
 from clbench.plugins.registry import built_in_folder
-from clbench.results.schema import Checks, Cost, Result, TuningLog
+from clbench.results.schema import Checks, Cost, Result
 from clbench.results.status import try_to_lock
 from clbench.results.store import RESULT_FILE, write_result
 from clbench.results.tuning import TUNING_FOLDER, logs_behind, logs_in
 from clbench.runner.advice import advise_on_memory
-from clbench.runner.environment import describe_environment, now, reset_peak_memory
+from clbench.runner.environment import describe_environment, reset_peak_memory
 from clbench.runner.hardware import tuned_for
 from clbench.runner.loop import Run
 from clbench.runner.plan import Plan
-from clbench.interrupts import terminating_on
 from clbench.runner.spec import RunSpec
 from clbench.runner.sweep import SweptRun
 
@@ -181,7 +181,9 @@ class Executor:
             changed_settings=spec.changed_settings,
             notes=[str(note) for note in run.method.notes],
             tuning=logs_behind(identity.method, identity.config, self.tuning_logs),
-            environment=describe_environment(self.device, self.request.command, run.method.backbone.compute_mode),
+            environment=describe_environment(
+                self.device, self.request.command, run.method.backbone.compute_mode
+            ),
         )
 
 

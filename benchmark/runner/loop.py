@@ -21,6 +21,8 @@ from clbench.learning.state import StateError, capture, digest, restore, save_tr
 from clbench.learning.task import Task
 from clbench.learning.transforms import Transform
 from clbench.progress import progress_bar
+from clbench.protocol.scenarios.base import TaskSpec
+from clbench.protocol.stream import NOT_SEEN
 from clbench.results.metrics import accuracy_by_task, scores
 from clbench.results.store import write_predictions
 from clbench.runner.advice import advise_on_head
@@ -28,8 +30,6 @@ from clbench.runner.environment import peak_memory
 from clbench.runner.evaluate import is_batch_independent, logits_for
 from clbench.runner.hardware import choose_compute_mode, prepare_network
 from clbench.runner.memory_limits import images_in_memory
-from clbench.protocol.scenarios.base import TaskSpec
-from clbench.protocol.stream import NOT_SEEN
 from clbench.runner.parents import SuppliedParent, hand_on, inherit
 from clbench.runner.spec import RunSpec
 

@@ -7,14 +7,13 @@ from typing import Any
 
 from clbench.data.catalog import DATASETS
 from clbench.files import fingerprint
-from clbench.learning.rate_sweep import RateSweep
 from clbench.protocol.access import Sees
-from clbench.runner.sweep import sweeps_at_once
 from clbench.runner.estimate import TimeEstimate, Work, estimate_time
 from clbench.runner.plan import Plan
-from clbench.runner.pretraining_specs import StageSpec
 from clbench.runner.pretraining_setup import ProbeSetup
+from clbench.runner.pretraining_specs import StageSpec
 from clbench.runner.spec import RunSpec, RunState
+from clbench.runner.sweep import sweeps_at_once
 
 
 @dataclass(frozen=True)
@@ -103,7 +102,9 @@ def _work(spec: RunSpec, run: PlannedRun, addressable: bool) -> Work:
     if not spec.method.cls.trains_backbone:
         return Work(spec, embedded=train * max(1, run.config.get("views", 1)) + test)
     tasks = (
-        len(run.task_sizes or ()) if spec.method.cls.sees != Sees.ALL and not isinstance(spec, StageSpec) else 1
+        len(run.task_sizes or ())
+        if spec.method.cls.sees != Sees.ALL and not isinstance(spec, StageSpec)
+        else 1
     )
     return Work(spec, trained=run.train_images or 0, evaluated=test * (tasks + 1) // 2)
 

@@ -2,14 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from clbench.errors import InputError, Problems
-from clbench.plugins.loader import LoadedMethod, MethodName, load_method
-from clbench.protocol.execution import Execution
+from clbench.learning import distributed
+from clbench.plugins.loader import LoadedMethod, load_method
 from clbench.results.identity import reference_key
 from clbench.results.shipped import shipped_references
 from clbench.runner import preflight
@@ -19,7 +18,6 @@ from clbench.runner.pretraining_plan import find_stage_a, pretraining_specs
 from clbench.runner.pretraining_setup import PretrainingSetup
 from clbench.runner.request import RunRequest
 from clbench.runner.resolve import check_setting_keys, load_methods, parse_seeds, setups_of
-from clbench.learning import distributed
 from clbench.runner.setup import Setup, with_probes
 from clbench.runner.spec import RunSpec, folder_name
 
@@ -39,7 +37,9 @@ class Plan:
         return self.seeds or setup.benchmark.seeds
 
     def add(self, setup: Setup, method: LoadedMethod, settings: Mapping[str, Any], seed: int) -> RunSpec:
-        self.specs.append(RunSpec(setup, method, setup.configure(method, settings), seed, self.request.out_folder))
+        self.specs.append(
+            RunSpec(setup, method, setup.configure(method, settings), seed, self.request.out_folder)
+        )
         return self.specs[-1]
 
     def add_all(

@@ -13,8 +13,8 @@ from clbench.protocol.access import StartsFrom
 from clbench.protocol.settings import setting_fields
 from clbench.results.store import RESULT_FILE, read_result
 from clbench.runner.parents import BACKBONE_FILE, STATE_FILE, SuppliedParent
-from clbench.runner.pretraining_specs import ProbeSpec, StageSpec
 from clbench.runner.pretraining_setup import PretrainingSetup
+from clbench.runner.pretraining_specs import ProbeSpec, StageSpec
 from clbench.runner.spec import RunSpec
 
 # They shape the networks that stage A hands on, so they are the only settings that reach it.
@@ -31,7 +31,10 @@ def pretraining_specs(
     stages: list[StageSpec] = []
     first_stages: dict[str, StageSpec] = {}
     for method, settings in strategies:
-        configuration, continues = setup.configure(method, settings), method.cls.starts_from == StartsFrom.PARENT
+        configuration, continues = (
+            setup.configure(method, settings),
+            method.cls.starts_from == StartsFrom.PARENT,
+        )
         parent: RunSpec | SuppliedParent | None = setup.supplied_stage_a if continues else None
         if continues and not setup.stage_a_name:
             own = _stage_a(setup, configuration.plain(), seed, out)

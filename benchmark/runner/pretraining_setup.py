@@ -2,10 +2,8 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
-from clbench.backbones.locate import BackboneSource
 from clbench.errors import InputError
 from clbench.plugins.loader import LoadedMethod
 from clbench.protocol.configuration import Configuration, differences

@@ -45,7 +45,9 @@ class StageSpec(RunSpec):
             found["budgets"] = [self.given_budget]
         if self.inherits and setup.stage_a_name:
             found["stage_a"] = setup.supplied_stage_a.name if setup.supplied_stage_a else setup.stage_a_name
-        elif (self.inherits or self.is_stage_a) and setup.stages.stage_a_epochs != setup.own_stages.stage_a_epochs:
+        elif (
+            self.inherits or self.is_stage_a
+        ) and setup.stages.stage_a_epochs != setup.own_stages.stage_a_epochs:
             found["stage_a_epochs"] = setup.stages.stage_a_epochs
         return found
 
@@ -82,5 +84,9 @@ class ProbeSpec(RunSpec):
     def _identify(self) -> RunIdentity:
         identity = super()._identify()
         fingerprints = identity.fingerprints.model_copy(update={"weights": self.parent.id})
-        changes = {"probe_of": self.parent.id, "backbone": identity.architecture, "fingerprints": fingerprints}
+        changes = {
+            "probe_of": self.parent.id,
+            "backbone": identity.architecture,
+            "fingerprints": fingerprints,
+        }
         return identity.model_copy(update=changes)

@@ -66,7 +66,9 @@ class RunRequest:
     @classmethod
     def among(cls, arguments: Mapping[str, Any], command: str) -> Self:
         """From the arguments of another command, which has some of these options and some of its own."""
-        request = cls(**{field.name: arguments[field.name] for field in fields(cls) if field.name in arguments})
+        request = cls(
+            **{field.name: arguments[field.name] for field in fields(cls) if field.name in arguments}
+        )
         request.command = command
         return request
 
@@ -92,7 +94,9 @@ class RunRequest:
         if self.slurm and self.launcher != "slurm":
             raise InputError("--slurm goes with --launcher slurm.")
         if (self.devices is not None) + self.remote + distributed.under_torchrun() > 1:
-            raise InputError("--devices, --launcher slurm and torchrun each spread the work. Use one of them.")
+            raise InputError(
+                "--devices, --launcher slurm and torchrun each spread the work. Use one of them."
+            )
         if self.devices is None:
             return []
         if self.device is not None:

@@ -1,8 +1,6 @@
 """From the names in a request to its benchmarks, methods and seeds."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +21,7 @@ def setups_of(request: RunRequest) -> list[Setup]:
         raise InputError(f"--limit must be a whole number, 1 or more, not {request.limit!r}.")
     return [_setup(request, benchmark) for benchmark in _benchmarks(request)]
 
+
 def _benchmarks(request: RunRequest) -> list[Benchmark]:
     if sum(choice is not None for choice in (request.suite, request.benchmark, request.data)) != 1:
         raise InputError("Give exactly one of --suite, --benchmark and --data, as in --suite demo.")
@@ -34,7 +33,10 @@ def _benchmarks(request: RunRequest) -> list[Benchmark]:
         raise InputError(
             f"--tasks goes with --data. To change a benchmark's, use --override tasks={request.tasks}."
         )
-    return find_suite(request.suite) if request.suite is not None else [find_benchmark(request.benchmark or "")]
+    return (
+        find_suite(request.suite) if request.suite is not None else [find_benchmark(request.benchmark or "")]
+    )
+
 
 def _setup(request: RunRequest, benchmark: Benchmark) -> Setup:
     name = str(request.backbone or benchmark.backbone)
@@ -42,15 +44,21 @@ def _setup(request: RunRequest, benchmark: Benchmark) -> Setup:
         return _pretraining(request, benchmark, benchmark.stages, name)
     if request.stage_a is not None:
         raise InputError(f"{benchmark.name} has no stage A. To start from your weights, use --backbone.")
-    return Setup(*_changed(request, benchmark, request.overrides or {}), name, describe_backbone(name), request.limit)
+    return Setup(
+        *_changed(request, benchmark, request.overrides or {}), name, describe_backbone(name), request.limit
+    )
 
-def _changed(request: RunRequest, benchmark: Benchmark, given: Mapping[str, Any]) -> tuple[Benchmark, dict[str, Any]]:
+
+def _changed(
+    request: RunRequest, benchmark: Benchmark, given: Mapping[str, Any]
+) -> tuple[Benchmark, dict[str, Any]]:
     benchmark, overrides = benchmark.overridden(given)
     if request.limit is not None:
         overrides["limit"] = request.limit
     if request.data is not None:
         overrides["data"] = "own"
     return benchmark, overrides
+
 
 def _pretraining(request: RunRequest, benchmark: Benchmark, stages: Stages, name: str) -> PretrainingSetup:
     info = describe_backbone(name)
@@ -80,7 +88,10 @@ def _pretraining(request: RunRequest, benchmark: Benchmark, stages: Stages, name
         stage_a_name=None if request.stage_a is None else str(request.stage_a),
     )
 
-def _probe(request: RunRequest, name: str, stages: Stages, given: Mapping[str, Any]) -> tuple[Benchmark, dict[str, Any]]:
+
+def _probe(
+    request: RunRequest, name: str, stages: Stages, given: Mapping[str, Any]
+) -> tuple[Benchmark, dict[str, Any]]:
     probe = find_benchmark(name)
     if probe.scenario != "probe":
         raise InputError(

@@ -18,8 +18,8 @@ from clbench.protocol.access import StartsFrom
 from clbench.protocol.benchmark import Benchmark, Pipeline
 from clbench.protocol.configuration import Configuration, differences
 from clbench.protocol.execution import Execution
-from clbench.protocol.settings import resolve, yielding_keys
 from clbench.protocol.scenarios.base import SCENARIOS, Scenario
+from clbench.protocol.settings import resolve, yielding_keys
 from clbench.protocol.splits import Split
 from clbench.protocol.stream import Stream
 

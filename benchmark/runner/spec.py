@@ -9,9 +9,12 @@ from typing import Any, Literal
 from clbench.backbones.model import Backbone
 from clbench.errors import InputError
 from clbench.plugins.loader import LoadedMethod
+from clbench.protocol.access import Sees, StartsFrom
 from clbench.protocol.configuration import Configuration
 from clbench.protocol.hashing import hashed_fields, unhashed_settings
+from clbench.protocol.scenarios.base import TaskSpec
 from clbench.protocol.settings import Settings
+from clbench.protocol.stream import Stream
 from clbench.results import identity as ids
 from clbench.results.metrics import count_per_task
 from clbench.results.ranking import describe_settings
@@ -27,9 +30,6 @@ from clbench.results.store import (
 )
 from clbench.runner.parents import SuppliedParent, trained_backbone
 from clbench.runner.setup import Setup
-from clbench.protocol.stream import Stream
-from clbench.protocol.access import Sees, StartsFrom
-from clbench.protocol.scenarios.base import TaskSpec
 
 REFERENCES_FOLDER = "references"
 

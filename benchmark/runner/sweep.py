@@ -14,16 +14,16 @@ from clbench.errors import DivergedError, RunError
 from clbench.files import write_text
 from clbench.learning import distributed
 from clbench.learning.checkpoints import Checkpoints, discard_states
+from clbench.learning.device_images import ResidentImages
 from clbench.learning.method import Method
 from clbench.learning.rate_sweep import RateSweep
 from clbench.learning.state import capture, restore
 from clbench.results.metrics import accuracy_matrix, count_per_task, summarise
 from clbench.results.ranking import describe_settings
 from clbench.results.schema import Sweep, Trial
-from clbench.learning.device_images import ResidentImages
+from clbench.runner.loop import Run, build_method
 from clbench.runner.search import Candidate, Search
 from clbench.runner.spec import RunSpec
-from clbench.runner.loop import Run, build_method
 
 OUTCOME_FILE = "outcome.json"
 

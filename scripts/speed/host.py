@@ -25,13 +25,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import clbench
 from clbench.cli.output import print_table
-from clbench.learning.checkpoints import Checkpoints, SnapshotPolicy
 from clbench.learning.task import Task
 from clbench.methods.slow_learner import SlowLearner
 from clbench.runner.environment import choose_device
-from clbench.runner.loop import Run
-from clbench.runner.plan import Workplace, prepare
-from clbench.runner.request import Target
 
 IMAGES, BATCH, EVALUATION_BATCH = 512, 128, 256
 ROUNDS, BATCHES_PER_ROUND = 3, 9

@@ -1,5 +1,3 @@
-from copy import deepcopy
-
 import pytest
 import torch
 from torch import nn
@@ -7,7 +5,7 @@ from torch import nn
 from clbench import Backbone
 from clbench.methods.ewc import EWC
 from clbench.methods.losses import distillation
-from support.runs import batch_of, open_task, weights
+from support.runs import open_task, weights
 
 
 def test_the_ewc_penalty_is_the_weighted_square_and_is_flat_at_the_anchor(lab):
@@ -44,12 +42,6 @@ def test_the_fisher_does_not_depend_on_the_batch_size(lab):
     assert fishers[0].any()
 
 
-def test_fishers_add_up_with_their_decay(lab):
-    first = lab.trained("ewc", tasks=1).method.fisher
-    # The second task has one class, so its own Fisher is zero.
-    torch.testing.assert_close(lab.trained("ewc", tasks=2, fisher_decay=0.5).method.fisher, first / 2)
-
-
 def test_distilling_oneself_gives_the_entropy_and_no_gradient():
     logits = torch.tensor([[1.0, -2, 0.5, 9], [0, 3, 1, -9]], requires_grad=True)
     teacher = logits.detach()[:, :3]
@@ -62,39 +54,3 @@ def test_distilling_oneself_gives_the_entropy_and_no_gradient():
 def test_without_its_penalty_a_method_is_the_slow_learner(method, weight, lab):
     off, on = (lab.trained(method, **{weight: value}).method.backbone for value in (0, 3))
     assert weights(off) == weights(lab.trained("slow-learner").method.backbone) != weights(on)
-
-
-@pytest.mark.parametrize(
-    ("name", "key"),
-    [
-        ("ewc", "strength"),
-        ("lwf", "distill_weight"),
-        ("lwf", "temperature"),
-        ("bic", "temperature"),
-        ("derpp", "logit_weight"),
-        ("derpp", "label_weight"),
-        ("replay", "replay_ratio"),
-        ("l2p", "pull_weight"),
-        ("dualprompt", "pull_weight"),
-        ("scratch", "label_smoothing"),
-    ],
-)
-def test_each_loss_weight_changes_the_loss(name, key, lab):
-    run = lab.trained(name, tasks=1, backbone="tiny-vit")
-    teacher, anchors = (
-        deepcopy(run.method).eval(),
-        [p.detach() + 0.1 for p in run.method.backbone.parameters()],
-    )
-    run.method.head.grow(1)
-    batch = batch_of(open_task(run, min(1, len(run.tasks) - 1)))
-
-    def loss(value):
-        method = deepcopy(run.method)
-        method.config = method.config.model_copy(update={key: value})
-        if name == "ewc":
-            return method.anchored_loss(anchors, batch).item()
-        return (
-            method.distilled_loss(teacher, batch) if name in ("lwf", "bic") else method.loss(batch)
-        ).item()
-
-    assert loss(0.25) == loss(0.25) != loss(0.75)

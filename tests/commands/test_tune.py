@@ -2,8 +2,8 @@ import pytest
 
 import clbench
 from clbench.data.dataset import Dataset
-from clbench.plugins.registry import built_in_folder
 from clbench.entries.collect import collect
+from clbench.plugins.registry import built_in_folder
 from clbench.results.tuning import logs_in
 
 
@@ -65,3 +65,33 @@ def test_a_search_that_confirms_a_finished_run_joins_its_result_and_leaves_other
 def test_a_random_search_uses_the_benchmarks_first_seed(lab):
     options = {"search": {"lr": "1e-3:1e-1"}, "strategy": "random", "trials": 1}
     assert tune(lab, **options).log.best == tune(lab, seed=1993, **options).log.best
+
+
+def test_pretraining_is_tuned_at_its_smallest_budget_without_probes_or_test_data(lab, monkeypatch):
+    loaded, load = [], Dataset.load
+    monkeypatch.setattr(
+        Dataset, "load", lambda self, split, side: loaded.append(split) or load(self, split, side)
+    )
+    tuning = tune(lab.for_pretraining(), "warm-start", search={"base_lr": [1e30, 0.5]})
+    runs = [clbench.read_result(path) for path in lab.out.rglob("result.json")]
+    (winner,) = (run for run in runs if run.config["base_lr"] == 0.5)
+
+    assert loaded == ["train"]
+    assert sorted((run.stage.is_stage_a, run.stage.budget) for run in runs) == [(False, 44)] * 2 + [
+        (True, 64)
+    ]
+    assert [trial.score for trial in tuning.log.trials] == [None, winner.in_distribution.all]
+    assert winner.test_counts == [4 * 2, 2 * 2]
+    *_, final = lab.run("warm-start", tuned=tuning.path, overrides={"probes": []}).results
+    assert (final.config["base_lr"], final.tuning, final.custom) == (0.5, [tuning.log], False)
+    with pytest.raises(clbench.InputError, match="no first tasks"):
+        tune(lab, "warm-start", search={"base_lr": [0.5]}, first_tasks=1)
+
+
+def test_a_trial_whose_stage_a_fails_is_logged_with_that_cause(lab, monkeypatch):
+    monkeypatch.setattr("clbench.runner.loop.Run.score", lambda *_: 1 / 0)
+    log = tune(lab.for_pretraining(), "continual", search={"base_lr": [0.1, 0.5]}).log
+    assert (log.best, {trial.error for trial in log.trials}) == (
+        None,
+        {"ZeroDivisionError: division by zero"},
+    )

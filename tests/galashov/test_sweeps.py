@@ -9,7 +9,6 @@ from torch.nn import functional as F
 
 import clbench
 from clbench.learning.checkpoints import Checkpoints
-from clbench.protocol.splits import Split
 from clbench.runner.setup import Setup
 from support.runs import TINY_TOML, open_task, write
 

@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import accuracy_score
 
-from clbench.protocol.splits import Split
 from clbench.protocol.scenarios.base import SCENARIOS
+from clbench.protocol.splits import Split
 from clbench.results.metrics import accuracy_matrix, count_per_task, relative_score, summarise
 
 

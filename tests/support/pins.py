@@ -1,6 +1,6 @@
 """Tiny runs of every built-in method and scenario, whose numbers tests/released/pins.json holds.
 
-After a deliberate change of numbers, record the cases that it changes again:
+After a deliberate change of numbers, raise the method's or the harness's version, and record its cases again:
 
     cd tests && python -m support.pins CASE...
 """
@@ -136,7 +136,12 @@ def record(cases):
     pins = json.loads(FILE.read_text())
     for case in cases:
         with tempfile.TemporaryDirectory() as folder:
-            pins[case] = measure(case, Lab(Path(folder)))
+            found = measure(case, Lab(Path(folder)))
+        if (old := pins.get(case)) and found["ids"] == old["ids"]:
+            sys.exit(
+                f"{case} still has its ids. Raise a version first, or old and new runs would be averaged."
+            )
+        pins[case] = found
     lines = ",\n".join(f" {json.dumps(case)}: {json.dumps(numbers)}" for case, numbers in pins.items())
     FILE.write_text(f"{{\n{lines}\n}}\n")
 
