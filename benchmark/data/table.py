@@ -27,6 +27,7 @@ MAX_REPORTED = 10
 Rows = dict[int, list[str]]
 """The cells of each row, by its line number."""
 
+_INVISIBLE = "\0\ufeff\u200b"
 _SPLITS: dict[str, SplitName] = {
     **dict.fromkeys(TRAIN_NAMES, "train"),
     **dict.fromkeys(VAL_NAMES, "val"),
@@ -70,10 +71,10 @@ def _find_table(table: Path) -> tuple[list[str], Rows]:
     for delimiter in DELIMITERS:
         reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
         try:
-            rows = {reader.line_num: [cell.strip("\0\ufeff\u200b").strip() for cell in row] for row in reader}
+            found = [(reader.line_num, [cell.strip(_INVISIBLE).strip() for cell in row]) for row in reader]
         except csv.Error:
             continue
-        rows = {line: cells for line, cells in rows.items() if any(cells)}
+        rows = {line: cells for line, cells in found if any(cells)}
         for index, (top, cells) in enumerate(islice(rows.items(), MAX_TITLE_ROWS)):
             if {"path", "label"} <= set(header := _header(cells)):
                 return header, {line: row for line, row in rows.items() if line > top and row != cells}

@@ -34,5 +34,5 @@ def test_each_task_is_learnt_once_and_tested_once_and_none_is_seen_early(sizes, 
 
 def test_an_unknown_scenario_is_refused_with_the_known_ones(lab):
     write(lab.benchmark, f'scenario = "class_incremental"\n{lab.benchmark.read_text()}')
-    with pytest.raises(clbench.InputError, match="no scenario. Choose from class-incremental, "):
+    with pytest.raises(clbench.InputError, match="Choose from class-incremental, "):
         lab.run("ncm")

@@ -101,7 +101,7 @@ def test_only_a_plug_ins_syntax_decides_its_id(lab, old, new, same):
 
 def test_a_syntax_tree_has_one_fingerprint_on_every_python(tmp_path):
     source = "class A:\n    def f(self, *a, b=1.5): return f'{a!r:>{b}} é' 'x', [c for c in a if c], b'\\0'\n"
-    assert fingerprints([write(tmp_path / "a.py", source)], []).syntax == "FINGERPRINT"
+    assert fingerprints([write(tmp_path / "a.py", source)], []).syntax.startswith("d99b632939607f9d")
 
 
 def test_a_commented_plug_in_is_not_run_again_and_can_be_submitted(lab):

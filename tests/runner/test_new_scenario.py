@@ -92,6 +92,7 @@ def test_it_verifies_and_is_on_the_leaderboard(lab):
     (verified,) = clbench.verify(entry)
     assert (verified.problems, len(verified.results)) == ([], 2)
 
-    page = clbench.build_leaderboard(entry.parent, out=lab.folder / "site").with_name("benchmark-toy.html")
+    clbench.build_leaderboard(entry.parent, out=lab.folder / "site")
+    page = lab.folder / "site" / "benchmark-toy.html"
     assert "Mean over visits" in page.read_text()
     assert f"{replay.score / scratch.score - 1:+.1%}" in page.read_text()
