@@ -242,18 +242,3 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
         seen.add(id(error))
         yield error
         error = error.__cause__ or error.__context__
-
-
-def host_answers(url: str) -> bool:
-    """`require_server`, for a caller that needs no reason."""
-    try:
-        require_server(url)
-    except TRANSFER_ERRORS:
-        return False
-    return True
-
-
-def hub_reachable() -> bool:
-    from huggingface_hub import constants
-
-    return not constants.HF_HUB_OFFLINE and host_answers(constants.ENDPOINT)

@@ -4,14 +4,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from clbench import files
 from clbench.backbones.locate import locate_backbone
 from clbench.data.classes import some_of
 from clbench.data.locate import locate_dataset
 from clbench.errors import InputError, MissingError
 from clbench.progress import show_messages
 from clbench.protocol.benchmark import Benchmark
-from clbench.runner.request import Target
+from clbench.runner.request import RunRequest
+from clbench.runner.resolve import setups_of
 from clbench.runner.setup import Setup, with_probes
 
 
@@ -38,7 +38,7 @@ def check_data(
     data_root: str | Path | None = None,
 ) -> list[Resource]:
     """Find and read the data and weights that a run would need, without using the network."""
-    return _survey(Target(suite, benchmark, data, 1 if data else None, backbone), data_root, download=False)
+    return _survey(RunRequest.among(locals() | {"tasks": 1 if data else None}), download=False)
 
 
 def fetch_data(
@@ -53,19 +53,16 @@ def fetch_data(
 
     With `allow_custom`, a failed download may fall back on a copy with another split, whose runs are custom.
     """
-    target = Target(suite, benchmark, backbone=backbone)
-    return _survey(target, data_root, download=True, allow_custom=allow_custom)
+    return _survey(RunRequest.among(locals()), download=True, allow_custom=allow_custom)
 
 
-def _survey(
-    target: Target, root: str | Path | None, *, download: bool, allow_custom: bool = False
-) -> list[Resource]:
+def _survey(request: RunRequest, *, download: bool, allow_custom: bool = False) -> list[Resource]:
     show_messages()
     found: dict[tuple[str, str], Resource] = {}
-    for setup in with_probes(target.setups()):
+    for setup in with_probes(setups_of(request)):
         if ("weights", setup.backbone_name) not in found or found["weights", setup.backbone_name].usable:
             found["weights", setup.backbone_name] = _weights(setup, download)
-        found["data", setup.benchmark.dataset] = _data(setup, files.data_root(root), download, allow_custom)
+        found["data", setup.benchmark.dataset] = _data(setup, request.data_folder, download, allow_custom)
     return list(found.values())
 
 

@@ -19,11 +19,7 @@ def check(
     data_root: options.DataRoot = None,
 ) -> None:
     """Find and read the data and weights that a run needs, without using the network."""
-    _report(
-        clbench.check_data(
-            suite=suite, benchmark=benchmark, data=data, backbone=backbone, data_root=data_root
-        )
-    )
+    _report(clbench.check_data(**locals()))
 
 
 def fetch(
@@ -40,15 +36,7 @@ def fetch(
     ] = False,
 ) -> None:
     """Download the data and weights that a run needs, so that the run needs no network."""
-    _report(
-        clbench.fetch_data(
-            suite=suite,
-            benchmark=benchmark,
-            backbone=backbone,
-            data_root=data_root,
-            allow_custom=allow_custom,
-        )
-    )
+    _report(clbench.fetch_data(**locals()))
 
 
 def _report(resources: list["Resource"]) -> None:

@@ -1,7 +1,6 @@
 """`clbench submit` and `clbench verify`."""
 
 import json
-import logging
 from datetime import date
 from pathlib import Path
 from typing import Annotated
@@ -11,14 +10,12 @@ import typer
 import clbench
 from clbench.cli import options
 
-log = logging.getLogger(__name__)
-
 
 def submit(
     folder: Annotated[Path, typer.Argument(help="The --out of your runs.")],
     name: Annotated[str, typer.Option(help="The entry's name, and its folder's.")],
     to: Annotated[Path, typer.Option(help="The folder of entries.")] = Path("submissions"),
-    author: Annotated[list[str] | None, typer.Option(help="Repeat it for each.")] = None,
+    authors: Annotated[list[str] | None, typer.Option("--author", help="Repeat it for each.")] = None,
     licence: Annotated[
         str, typer.Option("--licence", "--license", help="Of the entry's files, such as MIT.")
     ] = "",
@@ -29,18 +26,8 @@ def submit(
     benchmark: Annotated[str | None, typer.Option(metavar="NAME[,...]", help="Pack only these.")] = None,
 ) -> None:
     """Pack results, predictions, metadata and the plug-in as an entry, ready for a pull request."""
-    entry = clbench.submit(
-        folder,
-        name=name,
-        to=to,
-        authors=author or (),
-        licence=licence,
-        paper=paper,
-        code=code,
-        description=description,
-        method=method,
-        benchmark=benchmark,
-    )
+    authors = authors or []
+    entry = clbench.submit(**locals())
     print(f"Packed and verified: {entry}")
 
 
@@ -57,9 +44,7 @@ def verify(
     out: Annotated[Path | None, typer.Option(help="Keep the rerun here, so that it can be resumed.")] = None,
 ) -> None:
     """Check entries, and recompute every score from its predictions."""
-    entries = clbench.verify(
-        path, rerun=rerun, tolerance=tolerance, data_root=data_root, device=device, out=out
-    )
+    entries = clbench.verify(**locals())
     for entry in entries:
         outcome = (
             f"{len(entry.results)} runs {'rerun' if rerun else 'rescored'}" if entry.passed else "FAILED"

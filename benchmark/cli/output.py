@@ -17,7 +17,7 @@ _WIDTH_WHEN_PIPED = 200
 def print_table(
     columns: Sequence[str], rows: Iterable[Sequence[str]], *, numbers: Sequence[str] = ()
 ) -> None:
-    """RunStatuss are never read as markup and never cut short. The columns in `numbers` align right."""
+    """Cells are never read as markup and never cut short. The columns in `numbers` align right."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for column in columns:
         numeric = column in numbers

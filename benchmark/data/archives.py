@@ -5,7 +5,7 @@ import shutil
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import IO
@@ -18,7 +18,6 @@ from clbench.files import cache_dir, fingerprint, unreadable
 from clbench.progress import progress_bar
 
 Member = tuple[PurePosixPath, IO[bytes]]
-Advance = Callable[[float], None]
 
 _log = logging.getLogger(__name__)
 

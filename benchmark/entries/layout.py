@@ -11,7 +11,7 @@ from clbench.errors import InputError
 from clbench.files import fingerprint
 from clbench.protocol.settings import Settings, describe_invalid
 from clbench.results.schema import Record
-from clbench.results.store import MAX_RESULT_BYTES, NewerFormatError
+from clbench.results.store import of_modest_size, read_versioned
 from clbench.toml_files import read_toml
 
 FORMAT_VERSION = 1
@@ -99,21 +99,12 @@ def is_entry(folder: Path) -> bool:
 
 
 def read_metadata(entry: Path) -> Metadata:
-    return _validated(Metadata, read_toml(_modest(entry / METADATA_FILE)), entry / METADATA_FILE)
+    return _validated(Metadata, read_toml(of_modest_size(entry / METADATA_FILE)), entry / METADATA_FILE)
 
 
 def read_manifest(entry: Path) -> Manifest:
-    path = _modest(entry / MANIFEST_FILE)
-    try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
-        raise InputError(
-            f"{path} cannot be read ({error}). Pack the entry again with `clbench submit`."
-        ) from None
-    version = content.get("format_version") if isinstance(content, dict) else None
-    if isinstance(version, int) and version > FORMAT_VERSION:
-        raise NewerFormatError(f"{path} has format {version}, newer than {FORMAT_VERSION}. Upgrade clbench.")
-    return _validated(Manifest, content, path)
+    path, advice = entry / MANIFEST_FILE, "Pack the entry again with `clbench submit`."
+    return _validated(Manifest, read_versioned(path, "format_version", FORMAT_VERSION, advice), path)
 
 
 def rerun_digests(folder: Path) -> dict[str, str]:
@@ -121,12 +112,6 @@ def rerun_digests(folder: Path) -> dict[str, str]:
     path = folder / RERUNS_FILE
     tables = read_toml(path) if path.exists() else {}
     return {name: str(table.get("digest")) for name, table in tables.items() if isinstance(table, dict)}
-
-
-def _modest(path: Path) -> Path:
-    if path.is_file() and path.stat().st_size > MAX_RESULT_BYTES:
-        raise InputError(f"{path} is oversized: more than {MAX_RESULT_BYTES:,} bytes.")
-    return path
 
 
 def _validated(model: type[Model], content: object, path: Path) -> Model:

@@ -49,20 +49,30 @@ def read_predictions(folder: str | Path) -> tuple[np.ndarray, np.ndarray]:
         return arrays["labels"], arrays["predictions"]
 
 
+def read_versioned(path: Path, key: str, newest: int, advice: str) -> object:
+    """A JSON file of ours, whose format has its version under `key`."""
+    try:
+        content = json.loads(of_modest_size(path).read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(f"{path} cannot be read ({error}). {advice}") from None
+    version = content.get(key) if isinstance(content, dict) else None
+    if isinstance(version, int) and version > newest:
+        raise NewerFormatError(f"{path} has format {version}, newer than {newest}. Upgrade clbench.")
+    return content
+
+
+def of_modest_size(path: Path) -> Path:
+    if path.is_file() and (size := path.stat().st_size) > MAX_RESULT_BYTES:
+        raise InputError(
+            f"{path} is oversized: {size:,} bytes, and {MAX_RESULT_BYTES:,} are allowed. Remove it."
+        )
+    return path
+
+
 def read_result(path: str | Path) -> Result:
     """Read a `result.json`, given the file or its folder."""
     path = Path(path) / RESULT_FILE if Path(path).is_dir() else Path(path)
-    try:
-        if (size := path.stat().st_size) > MAX_RESULT_BYTES:
-            raise InputError(
-                f"{path} is oversized: {size:,} bytes, where {MAX_RESULT_BYTES:,} are allowed. Remove it."
-            )
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
-        raise InputError(f"{path} cannot be read ({error}). Repeat its run, or remove it.") from None
-    version = content.get("schema_version") if isinstance(content, dict) else None
-    if isinstance(version, int) and version > SCHEMA_VERSION:
-        raise NewerFormatError(f"{path} has format {version}, newer than {SCHEMA_VERSION}. Upgrade clbench.")
+    content = read_versioned(path, "schema_version", SCHEMA_VERSION, "Repeat its run, or remove it.")
     try:
         # Text that is not valid Unicode could not be written to any page.
         json.dumps(content, ensure_ascii=False).encode()

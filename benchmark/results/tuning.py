@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from clbench.errors import InputError
+from clbench.files import read_text
 from clbench.results.schema import SCHEMA_VERSION, Trial, TuningLog
 
 TUNING_FOLDER = "tuning"
@@ -15,10 +16,8 @@ TUNING_FOLDER = "tuning"
 
 def read_tuning_log(path: Path) -> TuningLog:
     try:
-        log = TuningLog.model_validate_json(path.read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise InputError(f"Cannot read the tuning log {path}: {error.strerror}. Check the path.") from None
-    except (ValidationError, UnicodeDecodeError):
+        log = TuningLog.model_validate_json(read_text(path))
+    except ValidationError:
         raise InputError(f"{path} is not a tuning log. Give the file that `clbench tune` names.") from None
     if log.schema_version > SCHEMA_VERSION:
         raise InputError(f"{path} was written by a newer clbench. Upgrade clbench to use it.")

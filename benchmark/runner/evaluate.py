@@ -37,7 +37,8 @@ def logits_for(context: TaskContext, images: ImageSet, resident: ResidentImages 
 
     def transformed(positions: Indices) -> Tensor:
         pictures = pictures_of(images, positions)
-        return transform.plain([picture.pixels for picture in pictures], resident and resident.find(pictures))
+        on_device = resident.find(pictures) if resident else None
+        return transform.plain([picture.pixels for picture in pictures], on_device)
 
     make: Callable[[Indices], Tensor]
     with meter.evaluating(), meter.phase("evaluation"):

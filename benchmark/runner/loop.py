@@ -49,6 +49,9 @@ def build_method(spec: RunSpec, *, rehearsal: bool = False) -> Method:
 
 
 class Run:
+    predictions: list[torch.Tensor]
+    """After each task, the official label predicted for each test image."""
+
     def __init__(
         self,
         spec: RunSpec,
@@ -140,8 +143,7 @@ class Run:
             None if self.method.trains_backbone else digest(self.method.backbone.state_dict()),
             self.spec.setup.execution.micro_batch,
         )
-        self.predictions: list[torch.Tensor] = []
-        """After each task, the official label predicted for each test image."""
+        self.predictions = []
         self.tasks_done = 0
 
     def _placed(self, method: Method) -> Method:
@@ -216,7 +218,7 @@ class Run:
         counts = self.meter.counts
         counts.state_bytes = max(counts.state_bytes, state_bytes(self.method) + context.history_bytes)
         recalled = len(self.stream.training_images(range(task.own.stop))[0]) if context.history_bytes else 0
-        kept = images_in_memory(context, self.spec.configuration.plain().get("memory_size", 0))
+        kept = images_in_memory(self.method, context, self.spec.configuration.plain().get("memory_size", 0))
         counts.memory_images = max(counts.memory_images, kept + recalled)
 
     def _state(self) -> dict[str, Any]:

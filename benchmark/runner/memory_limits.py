@@ -4,11 +4,11 @@ import gc
 
 from clbench.learning.context import TaskContext
 from clbench.learning.memory import Memory, MemoryLimitError
-from clbench.learning.method import Need
+from clbench.learning.method import Method, Need
 
 
-def images_in_memory(context: TaskContext, memory_size: int) -> int:
-    context.filled_memories.difference_update(context.method.modules())
+def images_in_memory(method: Method, context: TaskContext, memory_size: int) -> int:
+    context.filled_memories.difference_update(method.modules())
     if context.filled_memories:
         # One that was only a local variable of learn may still await collection.
         gc.collect()
@@ -17,8 +17,8 @@ def images_in_memory(context: TaskContext, memory_size: int) -> int:
             "The method keeps a Memory where no checkpoint or count sees it. Make it an attribute in "
             "__init__, or put several in an nn.ModuleList."
         )
-    held = sum(len(part) for part in context.method.modules() if isinstance(part, Memory))
-    if held and Need.MEMORY not in context.method.needs:
+    held = sum(len(part) for part in method.modules() if isinstance(part, Memory))
+    if held and Need.MEMORY not in method.needs:
         raise MemoryLimitError(
             "The method keeps images in a Memory without saying so. Declare `needs = "
             "frozenset({Need.MEMORY})` and give its Config a `memory_size`."

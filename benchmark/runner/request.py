@@ -64,11 +64,10 @@ class RunRequest:
         self.snapshots = SnapshotPolicy(self.snapshot_seconds, self.snapshot_steps, self.keep_checkpoints)
 
     @classmethod
-    def among(cls, arguments: Mapping[str, Any], command: str) -> Self:
+    def among(cls, arguments: Mapping[str, Any], command: str = "") -> Self:
         """From the arguments of another command, which has some of these options and some of its own."""
-        request = cls(
-            **{field.name: arguments[field.name] for field in fields(cls) if field.name in arguments}
-        )
+        shared = {field.name: arguments[field.name] for field in fields(cls) if field.name in arguments}
+        request = cls(shared.pop("method", ()), **shared)
         request.command = command
         return request
 
