@@ -121,7 +121,7 @@ def _score_faults(result: Result, labels: np.ndarray, predictions: np.ndarray) -
         np.concatenate(ours.accuracy), np.concatenate(result.accuracy), rtol=0, atol=TOLERANCE
     ):
         yield "its accuracy matrix is not what its predictions give"
-    claimed = result.figures
-    for name, value in ours.figures.items():
-        if (value is None) != (claimed[name] is None) or abs((value or 0) - (claimed[name] or 0)) > TOLERANCE:
-            yield f"it claims {name} {claimed[name]}, and its predictions give {value}"
+    for name, claimed in result.figures.items():
+        value = ours.figures[name]
+        if (value is None) != (claimed is None) or abs((value or 0) - (claimed or 0)) > TOLERANCE:
+            yield f"it claims {name} {claimed}, and its predictions give {value}"

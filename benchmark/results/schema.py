@@ -211,7 +211,9 @@ class Result(RunIdentity):
 
     @property
     def figures(self) -> dict[str, float | None]:
-        return dict(self.in_distribution or self.metrics or {})
+        """Those that it states. A metric that was added after it ran is not among them."""
+        stated = self.in_distribution or self.metrics
+        return stated.model_dump(exclude_unset=True) if stated else {}
 
     @property
     def score(self) -> float:

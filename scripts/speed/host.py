@@ -143,7 +143,8 @@ def _task(data: Path, augmentation: str, device: torch.device) -> Task:
             clbench.run("slow-learner", overrides=overrides, out=data.parent / "runs", **options)
         except _Caught as caught:
             (task,) = caught.args
-    task._context.closed = False
+    # Release 6ca44aa calls it `_lesson`.
+    (vars(task).get("_context") or task._lesson).closed = False
     return task
 
 

@@ -14,8 +14,8 @@ from clbench.methods.slow_learner import SlowLearner
 from clbench.plugins.source import fingerprints
 from clbench.protocol import registry
 from clbench.protocol.benchmark import Benchmark, Pipeline
-from clbench.results import identity
-from clbench.results.schema import RunIdentity
+from clbench.results import identity, metrics
+from clbench.results.schema import Metrics, RunIdentity
 from support.datasets import write_class_folders
 from support.runs import write
 
@@ -71,6 +71,14 @@ def test_a_new_setting_of_a_built_in_changes_the_id_only_away_from_its_default(l
     later = create_model("Config", __base__=SlowLearner.Config, __module__=home, mixup=(float, 0.0))
     monkeypatch.setattr(SlowLearner, "Config", later)
     assert run_id(lab) == before != run_id(lab, mixup=0.2)
+
+
+def test_an_entry_verifies_after_a_metric_is_added(lab, monkeypatch):
+    lab.run("ncm")
+    entry = clbench.submit(lab.out, name="old", to=lab.folder / "to", authors=["A"], licence="MIT")
+    later = create_model("Metrics", __base__=Metrics, worst_acc=(float | None, None))
+    monkeypatch.setattr(metrics, "Metrics", lambda **figures: later(**figures, worst_acc=12.5))
+    assert clbench.verify(entry)[0].problems == []
 
 
 def test_a_comment_or_docstring_in_the_built_in_files_changes_no_id(tmp_path):
