@@ -135,8 +135,18 @@ def _may_pass(error: BaseException) -> bool:
 
 
 def require_server(url: str) -> None:
-    """Raise one of `TRANSFER_ERRORS` unless the server gives an HTTP answer, even a refusal."""
+    """Raise one of `TRANSFER_ERRORS` unless the server gives an HTTP answer, even a refusal.
+
+    Every download asks here first, so this is where offline mode stops them all.
+    """
+    if variable := next(filter(is_switched_on, ("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE")), None):
+        raise OSError(f"{variable} is set, so no download is tried.")
     _retry(lambda: _probe(url), RETRY_PAUSES[:2])
+
+
+def is_switched_on(variable: str) -> bool:
+    """As the Hugging Face libraries read their variables."""
+    return os.environ.get(variable, "").upper() in ("1", "ON", "YES", "TRUE")
 
 
 def _probe(url: str) -> None:

@@ -2,8 +2,8 @@
 
 import codecs
 import hashlib
-import io
 import json
+import logging
 import os
 import time
 import uuid
@@ -16,6 +16,9 @@ from platformdirs import user_cache_path
 from clbench.errors import InputError
 
 WINDOWS_RETRIES = 50
+MAX_TEXT_BYTES = 50_000_000
+
+_log = logging.getLogger(__name__)
 
 
 def cache_dir() -> Path:
@@ -41,15 +44,25 @@ def read_bytes(path: Path) -> bytes:
         raise unreadable(path, error) from None
 
 
-def read_text(path: Path) -> str:
+def of_modest_size(path: Path, limit: int) -> Path:
+    if path.is_file() and (size := path.stat().st_size) > limit:
+        raise InputError(
+            f"{path} is oversized: {size:,} bytes, and {limit:,} are allowed. Shorten or remove it."
+        )
+    return path
+
+
+def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
     """A user's text file, in any encoding that Excel and Notepad save. All line ends become newlines."""
-    content = read_bytes(path)
+    content = read_bytes(of_modest_size(path, limit))
     # The libraries that guess an encoding take some short UTF-8 files for Windows-1252.
     try:
         text = content.decode("utf-16" if content[:2] in (codecs.BOM_LE, codecs.BOM_BE) else "utf-8-sig")
     except UnicodeDecodeError:
-        text = content.decode("cp1252", errors="replace")
-    return io.StringIO(text, newline=None).read()
+        # Bytes without a letter stay distinct, or two names could become one.
+        text = content.decode("cp1252", errors="backslashreplace")
+        _log.warning("%s is not UTF-8, so Windows-1252 is assumed. If names look wrong, save it as UTF-8.", path)
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 @contextmanager
@@ -58,13 +71,26 @@ def atomic_path(target: Path, *, durable: bool = True) -> Iterator[Path]:
     target.parent.mkdir(parents=True, exist_ok=True)
     temporary = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.tmp")
     try:
+        temporary.touch()
+        usual_mode = temporary.stat().st_mode
         yield temporary
+        # safetensors puts a file of its own in its place, which only its owner may read.
+        with suppress(OSError):  # Some network and FAT file systems have no modes.
+            temporary.chmod(usual_mode)
         if durable:
             with temporary.open("rb+") as file:
                 os.fsync(file.fileno())
         _replace(temporary, target)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def remove_leftovers(folder: Path, older_than: float = 0) -> None:
+    """The temporary files that a kill left. Hold the folder's lock, or give an age in seconds."""
+    for path in (*folder.glob(".*.????????.tmp"), *folder.glob(".tmp??????")):
+        with suppress(OSError):
+            if not older_than or time.time() - path.stat().st_mtime > older_than:
+                path.unlink()
 
 
 def _replace(source: Path, target: Path) -> None:

@@ -3,11 +3,13 @@
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from functools import cached_property
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from clbench.data.catalog import DATASETS, KNOWN_IMAGES
+from clbench.data.depth import Whites, survey, white_levels
 from clbench.data.images import ImageSet
 from clbench.data.splits import Split
 from clbench.data.stores import count_streamed, load_decoded, load_streamed
@@ -17,6 +19,14 @@ SplitName = Literal["train", "val", "test"]
 TEST_FRACTION = 0.2
 
 _log = logging.getLogger(__name__)
+
+
+class Listing(NamedTuple):
+    """What a user's folders or CSV file say."""
+
+    files: dict[SplitName, list[tuple[str, str]]]
+    """Paths, each with the name of its class."""
+    split_source: str
 
 
 @dataclass(frozen=True)
@@ -32,6 +42,8 @@ class Dataset:
     """Says how the split departs from the canonical one, where the counts alone would not."""
     is_own: bool = False
     streamed: bool = False
+    split_source: str = ""
+    """Of own data: the folders or the column that gave the split, if any did."""
 
     def load(self, split: SplitName, max_side: int) -> ImageSet:
         """The split's images, with no shorter side above `max_side`."""
@@ -65,8 +77,14 @@ class Dataset:
                 found.append(f"{part} has {count:,} images instead of {expected:,}.")
         return tuple(sentence for sentence in found if sentence)
 
+    @cached_property
+    def _whites(self) -> Whites:
+        """From the training images, so that both splits are scaled alike and tuning reads no test image."""
+        return white_levels(survey(self.splits["train"])) if self.is_own else {}
+
     def _load(self, split: SplitName, max_side: int, title: str) -> ImageSet:
-        images = (load_streamed if self.streamed else load_decoded)(self.splits[split], max_side, title)
+        load = load_streamed if self.streamed else load_decoded
+        images = load(self.splits[split], max_side, title, self._whites)
         if not len(images):
             raise InputError(f"The {split} split of {self.location} has no images. Add them, or remove it.")
         known = None if self.is_own else KNOWN_IMAGES.get((self.name, split, len(images)))
@@ -83,14 +101,3 @@ def count_shared(train: ImageSet, test: ImageSet) -> int:
     """Test images that are also training images, whatever their names and labels."""
     train_digests, test_digests = (np.ascontiguousarray(part.digests).view("S32") for part in (train, test))
     return int(np.isin(test_digests, train_digests).sum())
-
-
-def warn_of_overlap(train: ImageSet, test: ImageSet) -> None:
-    if shared := count_shared(train, test):
-        _log.warning(
-            "%d of the %d test images %s also among the training images, which inflates accuracy. "
-            "Remove the duplicates.",
-            shared,
-            len(test),
-            "is" if shared == 1 else "are",
-        )

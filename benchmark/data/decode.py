@@ -1,8 +1,10 @@
 """From the bytes of an image file to RGB pixels, the same way for every source."""
 
 import io
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -13,25 +15,24 @@ from clbench.errors import InputError
 MAX_PIXELS = 80_000_000
 MAX_ASPECT = 4
 # Named, because Pillow would hand some other formats (EPS) to an external interpreter.
-FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
+FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "HEIF")
 
 
-def open_image(encoded: bytes, name: str) -> Image.Image:
+def open_image(encoded: bytes | Path, name: str) -> Image.Image:
     """Read only the header, which is enough to refuse what is no image or too large."""
-    Image.init()
     with _blame(name):
-        image = Image.open(io.BytesIO(encoded), formats=[kind for kind in FORMATS if kind in Image.OPEN])
+        image = Image.open(encoded if isinstance(encoded, Path) else io.BytesIO(encoded), formats=_formats())
     if image.width * image.height > MAX_PIXELS:
         raise _too_large(name)
     return image
 
 
-def decode(encoded: bytes, name: str) -> Pixels:
+def decode(encoded: bytes, name: str, whites: Mapping[str, float] | None = None) -> Pixels:
     """Upright 8-bit RGB. The format is told by content, and transparent parts become white."""
     image = open_image(encoded, name)
     with _blame(name):
         image.load()
-        return np.array(_as_rgb(_upright(image)))
+        return np.array(_as_rgb(_upright(image), whites or {}))
 
 
 def shrink(pixels: Pixels, max_side: int) -> Pixels:
@@ -44,19 +45,31 @@ def shrink(pixels: Pixels, max_side: int) -> Pixels:
     return np.array(Image.fromarray(pixels).resize(size, Image.Resampling.BICUBIC))
 
 
+def deep_values(image: Image.Image) -> np.ndarray | None:
+    """The pixels of a grey image with more than 8 bits."""
+    return np.nan_to_num(np.asarray(image, np.float32), posinf=0, neginf=0) if image.mode[0] in "IF" else None
+
+
+@cache
+def _formats() -> list[str]:
+    Image.init()
+    with suppress(ImportError):
+        from pillow_heif import register_heif_opener
+
+        register_heif_opener()
+    return [kind for kind in FORMATS if kind in Image.OPEN]
+
+
 def _upright(image: Image.Image) -> Image.Image:
-    try:
+    with suppress(Exception):  # Damaged metadata is common, and no reason to refuse sound pixels.
         ImageOps.exif_transpose(image, in_place=True)
-    except Exception:  # Damaged metadata is common, and no reason to refuse sound pixels.
-        return image
     return image
 
 
-def _as_rgb(image: Image.Image) -> Image.Image:
+def _as_rgb(image: Image.Image, whites: Mapping[str, float]) -> Image.Image:
     # Pillow clips deep images to 255 where they need scaling.
-    if image.mode.startswith("I") or image.mode == "F":
-        values = np.nan_to_num(np.asarray(image, dtype=np.float32))
-        white = 65_535 if image.mode != "F" else 1 if values.max() <= 1 else max(255, values.max())
+    if (values := deep_values(image)) is not None:
+        white = whites.get(image.mode[0], 1 if image.mode == "F" else 65_535)
         image = Image.fromarray(np.round(values * (255 / white)).clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
@@ -73,7 +86,9 @@ def _blame(name: str) -> Iterator[None]:
         raise
     except Exception as error:  # Each of Pillow's decoders fails in its own way.
         unknown = isinstance(error, Image.UnidentifiedImageError)
-        cause = f"it is damaged, or none of {', '.join(FORMATS)}" if unknown else str(error)
+        cause = f"it is damaged, or none of {', '.join(_formats())}" if unknown else str(error)
+        if name.lower().endswith((".heic", ".heif")) and "HEIF" not in _formats():
+            raise InputError("HEIC photos need one more package: pip install pillow-heif") from None
         raise InputError(f"Cannot read the image {name}: {cause}. Convert, replace or remove it.") from None
 
 

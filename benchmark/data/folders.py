@@ -10,7 +10,6 @@ from clbench.data.splits import LabelledFile
 from clbench.errors import InputError
 from clbench.files import unreadable
 
-# Photos in HEIC cannot be decoded. They are listed so that they are refused, not skipped in silence.
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".avif", ".bmp", ".gif", ".tif", ".tiff"),
     *(".ppm", ".pgm", ".pbm", ".heic", ".heif"),
@@ -18,6 +17,7 @@ IMAGE_SUFFIXES = (
 TRAIN_NAMES = ("train", "training")
 VAL_NAMES = ("val", "valid", "validation")
 TEST_NAMES = ("test", "testing")
+SPLIT_OF = {name: names[0] for names in (TRAIN_NAMES, VAL_NAMES, TEST_NAMES) for name in names}
 # More than any data set has classes, and far fewer than a flat folder has images.
 ENTRIES_TO_RECOGNISE = 2_500
 _LITTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "lost+found"}

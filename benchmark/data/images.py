@@ -13,6 +13,11 @@ Pixels = NDArray[np.uint8]
 Indices = NDArray[np.int64]
 
 
+def held_out(sizes: Indices, fraction: float) -> Indices:
+    """How many images classes of these sizes give up."""
+    return np.minimum(np.maximum(np.round(sizes * fraction), 1), sizes - 1).astype(np.int64)
+
+
 class PixelStore(Protocol):
     is_streamed: ClassVar[bool]
     """Whether `read` decodes files."""
@@ -64,8 +69,7 @@ class ImageSet:
     def split_off(self, fraction: float) -> tuple["ImageSet", "ImageSet"]:
         """Return (kept, held out). A class of two or more images is in both; a lone image is kept."""
         sizes = np.bincount(self.labels)[self.labels]
-        held_out = np.minimum(np.maximum(np.round(sizes * fraction), 1), sizes - 1)
-        kept = self._rank_in_class() < sizes - held_out
+        kept = self._rank_in_class() < sizes - held_out(sizes, fraction)
         return self.select(kept), self.select(~kept)
 
     @cached_property

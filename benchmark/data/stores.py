@@ -1,34 +1,26 @@
 """Turn a split into an ImageSet: decoded once into the cache, or indexed once and decoded when read."""
 
 import hashlib
-import logging
 import os
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import ClassVar
 
 import numpy as np
 
 from clbench.cores import usable_cores
+from clbench.data.conversion import converted
 from clbench.data.decode import decode, open_image, shrink
+from clbench.data.depth import Whites
 from clbench.data.images import ImageSet, Pixels, PixelStore
 from clbench.data.packs import Entry, Pack, cached_pack, open_pack, pack_path
 from clbench.data.splits import FileSplit, Sample, Split
-from clbench.errors import InputError, raise_together
 from clbench.files import read_bytes
-from clbench.progress import progress_bar
 
-BATCH = 32
-MAX_THREADS = 8
 MAX_STREAMING_THREADS = 32
-MAX_REPORTED = 10
-
-_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -50,6 +42,7 @@ class StreamedStore:
     """Else the pack holds the encoded images themselves: Parquet cannot serve single rows quickly."""
     max_side: int
     source: str
+    whites: Whites
 
     def read(self, rows: Sequence[int]) -> list[Pixels]:
         # Pillow releases the interpreter's lock while it decodes and resizes.
@@ -61,18 +54,23 @@ class StreamedStore:
         if not self.holds_paths:
             return decode(content, f"{row} of {self.source}")
         path = Path(os.fsdecode(content))
-        return decode(_encoded(path), str(path))
+        return decode(_encoded(path), str(path), self.whites)
 
 
-def load_decoded(split: Split, max_side: int, title: str) -> ImageSet:
-    path = pack_path([split.identity, max_side], split.stamp())
-    pack = cached_pack(path, lambda: _convert(split, partial(_decoded_entry, max_side), f"Decoding {title}"))
+def load_decoded(split: Split, max_side: int, title: str, whites: Whites) -> ImageSet:
+    path = pack_path([split.identity, max_side], [split.stamp(), whites])
+    convert = partial(_decoded_entry, max_side, whites)
+    pack = cached_pack(path, lambda: converted(split, convert, f"Decoding {title}"))
     return _image_set(DecodedStore(pack), pack)
 
 
-def load_streamed(split: Split, max_side: int, title: str) -> ImageSet:
-    pack = cached_pack(_index_path(split), lambda: _convert(split, _index_entry, f"Indexing {title}"))
-    return _image_set(StreamedStore(pack, isinstance(split, FileSplit), max_side, split.identity), pack)
+def load_streamed(split: Split, max_side: int, title: str, whites: Whites) -> ImageSet:
+    pack = cached_pack(_index_path(split), lambda: converted(split, _index_entry, f"Indexing {title}"))
+    store = StreamedStore(pack, isinstance(split, FileSplit), max_side, split.identity, whites)
+    # These digests are of the files, so the scale of their pixels must enter in another way.
+    scale = hashlib.sha256(repr(whites).encode()).digest() if whites not in ({}, {"I": 65_535}) else bytes(32)
+    images = _image_set(store, pack)
+    return replace(images, digests=images.digests ^ np.frombuffer(scale, np.uint8))
 
 
 def count_streamed(split: Split) -> int:
@@ -93,9 +91,9 @@ def _encoded(image: Path | bytes) -> bytes:
     return image if isinstance(image, bytes) else read_bytes(image)
 
 
-def _decoded_entry(max_side: int, sample: Sample) -> Entry:
+def _decoded_entry(max_side: int, whites: Whites, sample: Sample) -> Entry:
     image = sample.image
-    pixels = image if isinstance(image, np.ndarray) else decode(_encoded(image), sample.name)
+    pixels = image if isinstance(image, np.ndarray) else decode(_encoded(image), sample.name, whites)
     digest = hashlib.sha256(np.ascontiguousarray(pixels).data).digest()
     small = shrink(pixels, max_side)
     return Entry(small.tobytes(), sample.label, digest, small.shape[0], small.shape[1])
@@ -107,44 +105,3 @@ def _index_entry(sample: Sample) -> Entry:
     open_image(encoded, sample.name)
     content = os.fsencode(sample.image) if isinstance(sample.image, Path) else encoded
     return Entry(content, sample.label, hashlib.sha256(encoded).digest())
-
-
-def _convert(split: Split, convert: Callable[[Sample], Entry], title: str) -> Iterator[Entry]:
-    """Convert all samples, and report bad ones together so that users can mend them in one go."""
-
-    def attempt(batch: list[Sample]) -> list[Entry | str]:
-        results: list[Entry | str] = []
-        for sample in batch:
-            try:
-                results.append(convert(sample))
-            except InputError as error:
-                results.append(str(error))
-        return results
-
-    count = split.count()
-    _log.info("%s (%s images), once", title, f"{count:,}")
-    problems: list[str] = []
-    with progress_bar(title, count) as advance:
-        for results in _in_threads(attempt, split.samples()):
-            problems += (result for result in results if isinstance(result, str))
-            if len(problems) >= MAX_REPORTED:
-                break
-            yield from (result for result in results if isinstance(result, Entry))
-            advance(len(results))
-    raise_together(problems[:MAX_REPORTED])
-
-
-def _in_threads(
-    work: Callable[[list[Sample]], list[Entry | str]], samples: Iterable[Sample]
-) -> Iterator[list[Entry | str]]:
-    """Like Executor.map over batches, but reads ahead only a little, so that memory stays flat."""
-    threads = min(usable_cores(), MAX_THREADS)
-    remaining = iter(samples)
-    pending: deque[Future[list[Entry | str]]] = deque()
-    with ThreadPoolExecutor(threads) as pool:
-        while batch := list(islice(remaining, BATCH)):
-            pending.append(pool.submit(work, batch))
-            if len(pending) > threads:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()

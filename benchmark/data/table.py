@@ -1,26 +1,32 @@
 """A CSV of image paths and labels, in whatever form a spreadsheet saved it."""
 
 import csv
-import io
-import logging
 import os
 import re
 import unicodedata
+from collections.abc import Iterator
+from contextlib import suppress
 from itertools import islice, zip_longest
 from pathlib import Path
 
-from clbench.data.dataset import SplitName
-from clbench.data.folders import TEST_NAMES, TRAIN_NAMES, VAL_NAMES, is_image_name
+from clbench.data.dataset import Listing, SplitName
+from clbench.data.folders import SPLIT_OF, is_image_name
+from clbench.data.left_out import LeftOut
 from clbench.errors import InputError, raise_together
 from clbench.files import read_text
 
 # The names that each column may have, in order of preference.
 HEADERS = {
-    "path": ("path", "filepath", "imagepath", "imgpath", "file", "filename", "image", "img", "paths"),
-    "label": ("label", "class", "classname", "category", "target", "labels"),
-    "split": ("split", "set", "subset"),
+    "path": "path filepath imagepath imgpath file filename image img paths filepaths imagepaths imgpaths "
+    "files filenames images fname imagename imagefile",
+    "label": "label class classname category target labels classes classnames categories targets labelname",
+    "split": "split set subset",
+    # Columns of true and false. In fastai's tables, is_valid marks the validation images.
+    "is_test": "istest isvalid isval isvalidation",
+    "is_train": "istrain istraining istrainingimg istrainingimage",
 }
 DELIMITERS = ",;\t|"
+MAX_TABLE_BYTES = 150_000_000
 MAX_TITLE_ROWS = 50
 MAX_REPORTED = 10
 
@@ -28,20 +34,20 @@ Rows = dict[int, list[str]]
 """The cells of each row, by its line number."""
 
 _INVISIBLE = "\0\ufeff\u200b"
-_SPLITS: dict[str, SplitName] = {
-    **dict.fromkeys(TRAIN_NAMES, "train"),
-    **dict.fromkeys(VAL_NAMES, "val"),
-    **dict.fromkeys(TEST_NAMES, "test"),
-}
-_log = logging.getLogger(__name__)
+_TRUTH = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 
 
-def read_table(table: Path) -> dict[SplitName, list[tuple[str, str]]]:
-    """Each split's paths and class names. Without a split column, all are under "train"."""
-    header, rows = _find_table(table)
-    if "split" not in header:
-        _find_split_by_content(header, rows)
-    parts: dict[SplitName, dict[str, str]] = {}
+def read_table(table: Path, left_out: LeftOut) -> Listing:
+    """Without a split column, all rows are under "train"."""
+    titles, rows = _find_table(table, left_out)
+    header = _header(titles)
+    _choose_split_column(header, rows)
+    splitting = [title for title, role in zip(titles, header, strict=True) if role not in ("", "path", "label")]
+    unused = "columns" if splitting else "columns; if one holds the split, write train and test in it"
+    for column, role in enumerate(header):
+        if not role and any(any(cells[column : column + 1]) for cells in rows.values()):
+            left_out[unused].append(titles[column] or f"column {column + 1}")
+    parts: dict[str, dict[str, str]] = {}
     spellings: dict[str, str] = {}
     problems = []
     for line, cells in rows.items():
@@ -49,7 +55,9 @@ def read_table(table: Path) -> dict[SplitName, list[tuple[str, str]]]:
             split, file, label = _parse(header, cells, table.parent)
             if (spelling := spellings.setdefault(_meaning(label), label)) != label:
                 raise ValueError(f"the label {label!r} is also spelt {spelling!r}. Use one spelling")
-            if (earlier := parts.setdefault(split, {}).setdefault(file, label)) != label:
+            if file in parts.setdefault(split, {}):
+                left_out["rows that repeat an earlier one"].append(f"line {line}")
+            if (earlier := parts[split].setdefault(file, label)) != label:
                 raise ValueError(f"this image already has the label {earlier!r}. Keep one row for it")
         except ValueError as problem:
             problems.append(f"Line {line} of {table}: {problem}.")
@@ -58,33 +66,64 @@ def read_table(table: Path) -> dict[SplitName, list[tuple[str, str]]]:
     raise_together(problems)
     if "train" not in parts:
         raise InputError(f"{table} lists no training images. Add a row for each.")
-    if val := parts.pop("val", None):
-        if "test" in parts:
-            _log.warning("The %d validation rows of %s are left out, as it has test rows.", len(val), table)
-        parts.setdefault("test", val)
-    return {split: sorted(files.items()) for split, files in parts.items()}
+    if "test" in parts:
+        left_out["validation images, as there are test images"] += parts.get("val", ())
+    held_out = parts.get("test") or parts.get("val")
+    files: dict[SplitName, list[tuple[str, str]]] = {"train": sorted(parts["train"].items())}
+    if held_out:
+        files["test"] = sorted(held_out.items())
+    return Listing(files, f"the column {''.join(splitting)!r}")
 
 
-def _find_table(table: Path) -> tuple[list[str], Rows]:
+def _find_table(table: Path, left_out: LeftOut) -> tuple[list[str], Rows]:
     """The delimiter is the one that reveals a header. `csv.Sniffer` is misled by titles and by commas."""
-    text = read_text(table)
+    text, broken = read_text(table, MAX_TABLE_BYTES), None
     for delimiter in DELIMITERS:
-        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+        top: Rows = {}
         try:
-            found = [(reader.line_num, [cell.strip(_INVISIBLE).strip() for cell in row]) for row in reader]
-        except csv.Error:
-            continue
-        rows = {line: cells for line, cells in found if any(cells)}
-        for index, (top, cells) in enumerate(islice(rows.items(), MAX_TITLE_ROWS)):
-            if {"path", "label"} <= set(header := _header(cells)):
-                return header, {line: row for line, row in rows.items() if line > top and row != cells}
+            for line, cells in islice(_rows(table, text, delimiter), MAX_TITLE_ROWS):
+                top[line] = cells
+                if {"path", "label"} <= set(_header(cells)):
+                    break
+        except InputError as error:
+            broken = broken or error
+        line, titles = max(top.items(), default=(0, []))
+        if not {"path", "label"} <= set(_header(titles)):
             # Without a header, nothing but a path and a label can be told apart.
-            if index == 0 and len(cells) == 2 and is_image_name(cells[0]):
-                return ["path", "label"], rows
-    raise InputError(
+            if not (top and len(first := top[min(top)]) == 2 and is_image_name(first[0])):
+                continue
+            line, titles = 0, ["path", "label"]
+        rows = {at: cells for at, cells in _rows(table, text, delimiter) if cells != titles}
+        # Sorting a sheet can move its header below some of its rows.
+        for at in [at for at in top if at < line and not _names_a_file(table, rows[at])]:
+            left_out["lines above the header"].append(" ".join(rows.pop(at)).strip()[:60])
+        return titles, rows
+    raise broken or InputError(
         f"{table} has no header with a path and a label column. Begin it with the line `path,label`, "
         "or `path,label,split`."
     )
+
+
+def _rows(table: Path, text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    reader, line = csv.reader((found[0] for found in re.finditer(".*\n?", text)), delimiter=delimiter, skipinitialspace=True), 1
+    try:
+        for row in reader:
+            # A cell may hold line breaks, but not the rows that follow it.
+            swallowed = [rest for cell in row for rest in cell.split("\n")[1:]]
+            if any(_names_a_file(table, rest.replace('"', "").split(delimiter)) for rest in swallowed):
+                raise csv.Error("a quotation mark opens a cell, and is not closed in that row")
+            if any(cells := [cell.strip(_INVISIBLE).strip() for cell in row]):
+                yield line, cells
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(f"Line {line} of {table}: {error}. Close or remove the quotation mark.") from None
+
+
+def _names_a_file(table: Path, cells: list[str]) -> bool:
+    for cell in filter(None, map(str.strip, cells)):
+        with suppress(ValueError):
+            return bool(_existing_file(table.parent, cell))
+    return False
 
 
 def _header(cells: list[str]) -> list[str]:
@@ -92,21 +131,22 @@ def _header(cells: list[str]) -> list[str]:
     names = [re.sub(r"[\W_]", "", cell.lower()) for cell in cells]
     header = [""] * len(names)
     for role, known in HEADERS.items():
-        if found := [names.index(name) for name in known if name in names]:
+        if found := [names.index(name) for name in known.split() if name in names]:
             header[found[0]] = role
     return header
 
 
-def _find_split_by_content(header: list[str], rows: Rows) -> None:
+def _choose_split_column(header: list[str], rows: Rows) -> None:
     """Under any name, a column of train and test is the split. Ignoring it would train on test images."""
     for column, role in enumerate(header):
-        splits = [_SPLITS.get(cells[column].lower()) for cells in rows.values() if column < len(cells)]
-        if not role and "train" in splits and sum(map(bool, splits)) > len(rows) / 2:
+        splits = [SPLIT_OF.get(cells[column].lower()) for cells in rows.values() if column < len(cells)]
+        if not (role or "split" in header) and "train" in splits and sum(map(bool, splits)) > len(rows) / 2:
             header[column] = "split"
-            return
+    for spare in [role for role in ("split", "is_test", "is_train") if role in header][1:]:
+        header[header.index(spare)] = ""
 
 
-def _parse(header: list[str], cells: list[str], base: Path) -> tuple[SplitName, str, str]:
+def _parse(header: list[str], cells: list[str], base: Path) -> tuple[str, str, str]:
     row = dict(zip_longest(header, cells, fillvalue=""))
     path, label, split = row["path"], " ".join(row["label"].split()), row.get("split", "train")
     if any(cells[len(header) :]):
@@ -115,9 +155,13 @@ def _parse(header: list[str], cells: list[str], base: Path) -> tuple[SplitName, 
         raise ValueError(f"the label {label!r} holds a control character. Type it again")
     if not path or not label:
         raise ValueError(f"the {'label' if path else 'path'} is empty. Fill it in, or remove the row")
-    if split.lower() not in _SPLITS:
+    for flag in row.keys() & {"is_test", "is_train"}:
+        if (marked := _TRUTH.get(row[flag].lower())) is None:
+            raise ValueError(f"the column that marks the split holds {row[flag]!r}. Write true or false")
+        split = "test" if marked == (flag == "is_test") else "train"
+    if split.lower() not in SPLIT_OF:
         raise ValueError(f"the split is {split!r}. Write train or test")
-    return _SPLITS[split.lower()], _existing_file(base, path), unicodedata.normalize("NFC", label)
+    return SPLIT_OF[split.lower()], _existing_file(base, path), unicodedata.normalize("NFC", label)
 
 
 def _meaning(label: str) -> str:

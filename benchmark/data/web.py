@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from clbench.download import TRANSFER_ERRORS, explain, fetch_checked, require_server
+from clbench.download import TRANSFER_ERRORS, explain, fetch_checked, is_switched_on, require_server
 from clbench.errors import MissingError
 
 _log = logging.getLogger(__name__)
@@ -48,9 +48,8 @@ def hub_address() -> str:
 
 def require_answer(url: str, probe: Callable[[str], None] = require_server) -> None:
     """Fail within seconds without a network, where libraries would wait and retry for minutes."""
-    for variable in ("HF_HUB_OFFLINE", "HF_DATASETS_OFFLINE"):
-        if os.environ.get(variable, "").upper() in ("1", "ON", "YES", "TRUE"):
-            raise MissingError(f"{variable} is set")
+    if is_switched_on("HF_DATASETS_OFFLINE"):
+        raise MissingError("HF_DATASETS_OFFLINE is set")
     try:
         probe(url)
     except TRANSFER_ERRORS as error:
