@@ -61,7 +61,9 @@ def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
     except UnicodeDecodeError:
         # Bytes without a letter stay distinct, or two names could become one.
         text = content.decode("cp1252", errors="backslashreplace")
-        _log.warning("%s is not UTF-8, so Windows-1252 is assumed. If names look wrong, save it as UTF-8.", path)
+        _log.warning(
+            "%s is not UTF-8, so Windows-1252 is assumed. If names look wrong, save it as UTF-8.", path
+        )
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 

@@ -1,18 +1,22 @@
 """`clbench.check_data` and `clbench.fetch_data`."""
 
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from clbench.backbones.locate import locate_backbone
-from clbench.data.classes import some_of
 from clbench.data.locate import locate_dataset
 from clbench.errors import InputError, MissingError
+from clbench.inspection.contact_sheet import write_contact_sheet
 from clbench.progress import show_messages
 from clbench.protocol.benchmark import Benchmark
+from clbench.runner.account import account_of
 from clbench.runner.request import RunRequest
 from clbench.runner.resolve import setups_of
 from clbench.runner.setup import Setup, with_probes
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -22,7 +26,7 @@ class Resource:
     state: Literal["ready", "custom", "missing", "broken"]
     """`custom` data works, but is not the canonical copy, so its runs are marked custom."""
     detail: str
-    """Where it is, or what is wrong and how to mend it."""
+    """Where it is and, for own data, what was understood; or what is wrong and how to mend it."""
 
     @property
     def usable(self) -> bool:
@@ -36,9 +40,28 @@ def check_data(
     data: str | Path | None = None,
     backbone: str | Path | None = None,
     data_root: str | Path | None = None,
+    sheet: str | Path | None = None,
 ) -> list[Resource]:
-    """Find and read the data and weights that a run would need, without using the network."""
-    return _survey(RunRequest.among(locals() | {"tasks": 1 if data else None}), download=False)
+    """Find and read the data and weights that a run would need, without using the network.
+
+    `sheet` names a PNG file, for a picture of each class's images as the network gets them.
+    """
+    request = RunRequest.among(locals() | {"tasks": 1 if data else None})
+    if sheet is not None and Path(sheet).suffix.lower() != ".png":
+        raise InputError(
+            f"The contact sheet is a PNG file. Give --sheet a name that ends in .png, not {sheet}."
+        )
+    setups = with_probes(setups_of(request))
+    found = _survey(setups, request.data_folder, download=False)
+    if sheet is not None:
+        usable = {resource.name for resource in found if resource.usable}
+        ready = [setup for setup in setups if {setup.benchmark.dataset, setup.backbone_info.name} <= usable]
+        if ready:
+            write_contact_sheet(ready, Path(sheet).expanduser())
+            log.info("Contact sheet: %s", sheet)
+        else:
+            log.warning("No contact sheet was written: it needs both the data and the backbone.")
+    return found
 
 
 def fetch_data(
@@ -53,16 +76,18 @@ def fetch_data(
 
     With `allow_custom`, a failed download may fall back on a copy with another split, whose runs are custom.
     """
-    return _survey(RunRequest.among(locals()), download=True, allow_custom=allow_custom)
+    request = RunRequest.among(locals())
+    setups = with_probes(setups_of(request))
+    return _survey(setups, request.data_folder, download=True, allow_custom=allow_custom)
 
 
-def _survey(request: RunRequest, *, download: bool, allow_custom: bool = False) -> list[Resource]:
+def _survey(setups: list[Setup], root: Path, *, download: bool, allow_custom: bool = False) -> list[Resource]:
     show_messages()
     found: dict[tuple[str, str], Resource] = {}
-    for setup in with_probes(setups_of(request)):
+    for setup in setups:
         if ("weights", setup.backbone_name) not in found or found["weights", setup.backbone_name].usable:
             found["weights", setup.backbone_name] = _weights(setup, download)
-        found["data", setup.benchmark.dataset] = _data(setup, request.data_folder, download, allow_custom)
+        found["data", setup.benchmark.dataset] = _data(setup, root, download, allow_custom)
     return list(found.values())
 
 
@@ -90,8 +115,8 @@ def _data(setup: Setup, root: Path, download: bool, allow_custom: bool) -> Resou
         if setup.located_backbone or setup.benchmark.input.image_size:
             detail += ", {:,} training and {:,} test images used".format(*map(len, setup.images))
         if dataset.is_own:
-            detail += f" ({some_of(dataset.class_names)})"
-        elif "data" in setup.overrides:
+            return Resource("data", name, "ready", account_of(setup, rows=None))
+        if "data" in setup.overrides:
             deviations.append(setup.overrides["data"])
     except InputError as error:
         return Resource("data", name, "missing" if isinstance(error, MissingError) else "broken", str(error))

@@ -2,14 +2,13 @@
 
 import logging
 import os
-import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from clbench.api.check import check
 from clbench.entries import layout
 from clbench.entries.layout import Conformance, Manifest, Metadata
-from clbench.entries.pack import pack_plugin, pack_results
+from clbench.entries.pack import pack_plugin, pack_results, staging_folder
 from clbench.entries.verify import entries_in, verify_entry
 from clbench.errors import InputError, RunError, raise_together, unknown_name
 from clbench.plugins.loader import LoadedMethod, load_method
@@ -21,6 +20,7 @@ from clbench.results.schema import Result
 from clbench.results.shipped import shipped_references
 from clbench.results.store import read_results, result_files
 from clbench.runner.environment import require_writable
+from clbench.runner.request import listed
 
 log = logging.getLogger(__name__)
 
@@ -64,9 +64,8 @@ def submit(
             f"A built-in method is named {name!r}, and would hide this plug-in. Choose another --name."
         )
 
-    entry.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=entry.parent, prefix=".packing-") as staging:
-        packed = Path(staging) / name
+    with staging_folder(entry.parent) as staging:
+        packed = staging / name
         manifest = Manifest(
             runs=pack_results(results, source, packed),
             plugin=pack_plugin(loaded, specs, packed),
@@ -86,8 +85,7 @@ def submit(
 
 
 def _listed(names: str | Sequence[str] | None) -> list[str]:
-    parts = names.split(",") if isinstance(names, str) else names or []
-    return [str(part).strip() for part in parts if str(part).strip()]
+    return list(map(str, listed(names)))
 
 
 def _chosen(source: Path, method_names: Sequence[str], benchmark_names: Sequence[str]) -> dict[Path, Result]:

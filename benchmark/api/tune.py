@@ -105,7 +105,9 @@ def _subject(request: RunRequest, searched: list[str], first_tasks: int | None) 
     with problems.gathering():
         setups = setups_of(request)
     if len(loaded) > 1 or len(setups) > 1:
-        problems.append("Tune one method on one benchmark at a time: give one --method and --benchmark.")
+        problems.append(
+            "Tune one method on one benchmark at a time: give one --method, --benchmark and --backbone."
+        )
     both = [key for key in searched if key in (request.settings or {})]
     problems.extend(f"{key} is both searched and fixed. Drop it from --set." for key in both)
     if setups and first_tasks is not None:

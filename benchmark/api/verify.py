@@ -1,5 +1,6 @@
 """`clbench.verify`."""
 
+import logging
 import tempfile
 from pathlib import Path
 
@@ -9,6 +10,8 @@ from clbench.errors import InputError
 from clbench.results.store import without_duplicates
 
 DEFAULT_TOLERANCE = 2.0
+
+log = logging.getLogger(__name__)
 
 
 def verify(
@@ -32,6 +35,8 @@ def verify(
         )
     if not tolerance >= 0:
         raise InputError(f"--tolerance is in points of accuracy, 0 or more, not {tolerance}.")
+    if not rerun and (data_root or device or out or tolerance != DEFAULT_TOLERANCE):
+        log.warning("--tolerance, --data-root, --device and --out are used only with --rerun.")
     # A folder among entries that lacks their files is a broken entry, not something to pass over.
     members = (
         [folder] if is_entry(folder) else [child for child in sorted(folder.glob("[!._]*")) if child.is_dir()]

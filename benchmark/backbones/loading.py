@@ -20,6 +20,9 @@ def load_strictly(net: nn.Module, state: State, adapt: Adapter | None, path: Pat
     if kernel is not None and own_kernel is not None and kernel.numel() != own_kernel.numel():
         shapes = f"{_PATCH_KERNEL} is {tuple(kernel.shape)}, not {tuple(own_kernel.shape)}"
         raise _misfit(path, architecture, [shapes])
+    if "cls_token" in state and (count := register_count(state)) != register_count(net.state_dict()):
+        hint = "In timm's names, reg4 stands for four, as in vit_small_patch14_reg4_dinov2"
+        raise _misfit(path, architecture, [f"The file has {count} register tokens. {hint}."])
     try:
         state = adapt(state, net) if adapt else state
     except (AssertionError, AttributeError, LookupError, RuntimeError, ValueError) as error:
@@ -43,6 +46,12 @@ def load_strictly(net: nn.Module, state: State, adapt: Adapter | None, path: Pat
     if problems := [_summary(kind, keys) for kind, keys in faults.items() if keys]:
         raise _misfit(path, architecture, problems)
     net.load_state_dict({key: state.get(key, tensor) for key, tensor in wanted.items()})
+
+
+def register_count(state: State) -> int:
+    """Under timm's name for them, or DINOv2's and DINOv3's own."""
+    tokens = (state[key] for key in ("reg_token", "register_tokens", "storage_tokens") if key in state)
+    return next((tensor.shape[1] for tensor in tokens if tensor.ndim == 3), 0)
 
 
 def _summary(kind: str, keys: list[str]) -> str:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from clbench.backbones.info import BackboneInfo
 from clbench.download import TRANSFER_ERRORS, download_file, explain, require_hub
-from clbench.errors import MissingError
+from clbench.errors import InputError, MissingError
 from clbench.files import cache_dir, file_digest, fingerprint, write_text
 
 _ACCESS_ADVICE = "Check the name; for a gated or private one, accept its terms and run `hf auth login`."
@@ -18,15 +18,20 @@ def weights_dir() -> Path:
 
 
 def weights_digest(path: Path) -> str:
-    """SHA-256 of a file, remembered while its path, size and modification time stay the same."""
-    status = path.stat()
-    key = fingerprint([str(path.resolve()), status.st_size, status.st_mtime_ns])
+    """SHA-256 of a file, remembered while its path, size and time of change stay the same."""
+    status, real = path.stat(), path.resolve()
+    key = fingerprint([str(real), status.st_size, status.st_mtime_ns, status.st_ctime_ns])
     note = weights_dir() / "digests" / f"{key}.json"
-    with suppress(OSError, ValueError):
-        return json.loads(note.read_text())
+    with suppress(OSError, ValueError, TypeError):
+        digest, again = json.loads(note.read_text())
+        if digest == again:  # or else the note is damaged
+            return digest
     digest = file_digest(path)
+    # The Hub's cache names a file after its SHA-256.
+    if real.parent.name == "blobs" and len(real.name) == len(digest) and real.name != digest:
+        raise InputError(f"The downloaded weights {real} are damaged. Delete that file, and run this again.")
     with suppress(OSError):  # a read-only cache only costs time
-        write_text(note, json.dumps(digest))
+        write_text(note, json.dumps([digest, digest]))
     return digest
 
 

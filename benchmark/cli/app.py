@@ -15,6 +15,7 @@ import typer
 
 from clbench.api.command import typed_as
 from clbench.cli import data, entries, leaderboard, listing, methods, run, status
+from clbench.cli.options import ReportingRepeats
 from clbench.errors import InputError, RunError
 from clbench.interrupts import Terminated
 from clbench.progress import show_messages
@@ -81,7 +82,7 @@ _COMMANDS: list[tuple[typer.Typer, str, Callable[..., None]]] = [
     (data_app, "fetch", data.fetch),
 ]
 for _group, _name, _command in _COMMANDS:
-    _group.command(_name)(_reporting_errors(_command))
+    _group.command(_name, cls=ReportingRepeats)(_reporting_errors(_command))
 app.add_typer(data_app, name="data")
 
 

@@ -1,5 +1,6 @@
 """`clbench data check` and `clbench data fetch`."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -17,6 +18,10 @@ def check(
     data: options.Data = None,
     backbone: options.Backbone = None,
     data_root: options.DataRoot = None,
+    sheet: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE.png", help="Save a contact sheet: the images as the network gets them."),
+    ] = None,
 ) -> None:
     """Find and read the data and weights that a run needs, without using the network."""
     _report(clbench.check_data(**locals()))

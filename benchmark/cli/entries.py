@@ -22,8 +22,12 @@ def submit(
     paper: Annotated[str, typer.Option(metavar="URL", help="Where the method is described.")] = "",
     code: Annotated[str, typer.Option(metavar="URL", help="Where its code lives.")] = "",
     description: Annotated[str, typer.Option(help="A sentence for the leaderboard.")] = "",
-    method: Annotated[str | None, typer.Option(metavar="NAME|FILE[,...]", help="Pack only these.")] = None,
-    benchmark: Annotated[str | None, typer.Option(metavar="NAME[,...]", help="Pack only these.")] = None,
+    method: Annotated[
+        list[str] | None, typer.Option(metavar="NAME|FILE[,...]", help="Pack only these.")
+    ] = None,
+    benchmark: Annotated[
+        list[str] | None, typer.Option(metavar="NAME[,...]", help="Pack only these.")
+    ] = None,
 ) -> None:
     """Pack results, predictions, metadata and the plug-in as an entry, ready for a pull request."""
     authors = authors or []

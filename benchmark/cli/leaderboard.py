@@ -13,7 +13,7 @@ import clbench
 from clbench.errors import InputError
 from clbench.files import write_text
 
-LOOPBACK = "127.0.0.1"
+LOOPBACK, DEFAULT_PORT = "127.0.0.1", 8000
 
 log = logging.getLogger(__name__)
 
@@ -28,11 +28,15 @@ def leaderboard(
         str | None, typer.Option(metavar="NAME", help="The table to export. Default: all.")
     ] = None,
     serve: Annotated[bool, typer.Option("--serve", help="Serve the site to this machine only.")] = False,
-    port: Annotated[int, typer.Option(min=0, max=65535, help="For --serve; 0 takes a free one.")] = 8000,
+    port: Annotated[
+        int, typer.Option(min=0, max=65535, help="For --serve; 0 takes a free one.")
+    ] = DEFAULT_PORT,
 ) -> None:
     """Render results as a site, or export a table."""
     if serve if format != "html" else table:
         raise InputError("--serve goes with the site, and --table with --format csv, latex or markdown.")
+    if port != DEFAULT_PORT and not serve:
+        log.warning("--port is not used without --serve.")
     if format == "html":
         site = clbench.build_leaderboard(folders, out=out)
         _report(site.problems)

@@ -1,16 +1,22 @@
 """Options that several commands share."""
 
+import logging
+from collections import Counter
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
+from typer.core import TyperCommand, TyperOption
 
 from clbench.errors import InputError
+from clbench.progress import show_messages
+
+log = logging.getLogger(__name__)
 
 _WHAT, _CUSTOM, _WHERE = "What to run", "Changes that make a run custom", "Where and how"
 
 Methods = Annotated[
-    str,
+    list[str],
     Option(
         "--method", metavar="NAME[,...]", help="Names, FILE.py[:Class], or NAME+align.", rich_help_panel=_WHAT
     ),
@@ -20,10 +26,11 @@ OneMethod = Annotated[
     Option("--method", metavar="NAME", help="A name, FILE.py[:Class], or NAME+align.", rich_help_panel=_WHAT),
 ]
 Suite = Annotated[
-    str | None, Option(metavar="NAME", help="See `clbench list suites`.", rich_help_panel=_WHAT)
+    list[str] | None, Option(metavar="NAME[,...]", help="See `clbench list suites`.", rich_help_panel=_WHAT)
 ]
 Benchmark = Annotated[
-    str | None, Option(metavar="NAME", help="A benchmark's name, or a TOML file.", rich_help_panel=_WHAT)
+    list[str] | None,
+    Option(metavar="NAME[,...]", help="A benchmark's name, or a TOML file.", rich_help_panel=_WHAT),
 ]
 Data = Annotated[
     Path | None,
@@ -31,11 +38,12 @@ Data = Annotated[
 ]
 Tasks = Annotated[int | None, Option(help="How many tasks to split --data into.", rich_help_panel=_WHAT)]
 Backbone = Annotated[
-    str | None,
-    Option(metavar="NAME|FILE", help="Instead of the benchmark's own backbone.", rich_help_panel=_WHAT),
+    list[str] | None,
+    Option(metavar="NAME|FILE[,...]", help="Instead of the benchmark's own backbone.", rich_help_panel=_WHAT),
 ]
 Seeds = Annotated[
-    str | None, Option(metavar="N[,...]", help="Instead of the benchmark's own seeds.", rich_help_panel=_WHAT)
+    list[str] | None,
+    Option(metavar="N[,...]", help="Instead of the benchmark's own seeds.", rich_help_panel=_WHAT),
 ]
 Seed = Annotated[int | None, Option(help="Instead of the benchmark's first seed.", rich_help_panel=_WHAT)]
 Settings = Annotated[
@@ -69,7 +77,8 @@ Device = Annotated[
 ]
 _SPEED = "Speed and scale"
 Devices = Annotated[
-    str | None, Option(metavar="N,N,...", help="Spread the runs over these GPUs.", rich_help_panel=_SPEED)
+    list[str] | None,
+    Option(metavar="N,N,...", help="Spread the runs over these GPUs.", rich_help_panel=_SPEED),
 ]
 Launcher = Annotated[
     str, Option(metavar="local|slurm", help="slurm submits the runs as job arrays.", rich_help_panel=_SPEED)
@@ -97,12 +106,25 @@ Compile = Annotated[
 _PAIRS = {"settings": "--set", "overrides": "--override", "search": "--search", "slurm": "--slurm"}
 
 
+class ReportingRepeats(TyperCommand):
+    """Of an option that takes one value and is given twice, click would drop the first without a word."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        for option, count in Counter(self.make_parser(ctx).parse_args(list(args))[2]).items():
+            if count > 1 and isinstance(option, TyperOption) and not (option.multiple or option.is_flag):
+                show_messages()
+                log.warning("%s is given %d times, and only the last counts.", option.opts[0], count)
+        return super().parse_args(ctx, args)
+
+
 def for_python(given: dict[str, Any]) -> dict[str, Any]:
     """A command's options as the arguments of its Python call."""
     arguments = dict(given)
     for name, option in _PAIRS.items():
         if name in given:
             arguments[name] = parse_pairs(option, given[name], values_may_hold_equals=name == "slurm")
+    if given.get("devices"):
+        arguments["devices"] = ",".join(given["devices"])
     if "no_reference" in given:
         arguments["reference"] = not arguments.pop("no_reference")
     return arguments

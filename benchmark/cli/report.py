@@ -52,11 +52,13 @@ def _custom(overrides: str) -> str:
 
 
 def print_plan(plan: PlanOverview) -> None:
-    for name in dict.fromkeys(run.benchmark for run in plan.runs if not run.is_probe):
-        runs = [run for run in plan.runs if run.benchmark == name]
+    for name, backbone in dict.fromkeys(
+        (run.benchmark, run.backbone) for run in plan.runs if not run.is_probe
+    ):
+        runs = [run for run in plan.runs if (run.benchmark, run.backbone) == (name, backbone)]
         first = runs[0]
         custom = _custom(describe_settings(first.overrides))
-        print(f"{name} on {first.backbone}{custom}; classes per task: {_sizes(first.task_sizes)}")
+        print(f"{name} on {backbone}{custom}; classes per task: {_sizes(first.task_sizes)}")
         columns = ["Method", "Seed", "Epochs", "Trainings", "Training images", "State"]
         print_table(columns, map(_plan_row, runs), numbers=columns[1:5])
         _print_configs(runs)

@@ -11,7 +11,7 @@ import numpy as np
 from clbench.data.catalog import DATASETS, KNOWN_IMAGES
 from clbench.data.depth import Whites, survey, white_levels
 from clbench.data.images import ImageSet
-from clbench.data.splits import Split
+from clbench.data.splits import FileSplit, LabelledFile, Split
 from clbench.data.stores import count_streamed, load_decoded, load_streamed
 from clbench.errors import InputError
 
@@ -61,6 +61,12 @@ class Dataset:
     def count(self, split: SplitName) -> int:
         """Images in one of `splits`."""
         return count_streamed(self.splits[split]) if self.streamed else self.splits[split].count()
+
+    def files(self, split: SplitName) -> list[LabelledFile]:
+        """Of own data: those that the `rows` of a loaded split refer to."""
+        source = self.splits.get(split, self.splits["train"])
+        assert isinstance(source, FileSplit)
+        return source.files
 
     def deviations(self) -> tuple[str, ...]:
         """Why scores on this copy cannot be compared with those on the canonical one."""

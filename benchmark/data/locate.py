@@ -1,6 +1,7 @@
 """The way in: from a name or a path to a Dataset."""
 
 import logging
+from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
 
@@ -59,6 +60,13 @@ def locate_dataset(name: str, root: Path, *, download: bool, allow_custom: bool 
         raise MissingError(
             f"{_not_found(source, root)} It could not be downloaded:\n{error}\n{by_hand}"
         ) from error
+
+
+def class_names_of(name: str) -> Sequence[str]:
+    """Those of a built-in data set are known without a copy of it."""
+    if name in DATASETS and name not in ("digits", "sprites"):
+        return source_of(name).classes.names
+    return locate_dataset(name, Path(), download=False).class_names
 
 
 def source_of(name: str) -> Source:

@@ -112,7 +112,9 @@ def _question(root: Path, places: set[tuple[str, Parts]]) -> None:
     """`places` are the classes, each with the sub-folders that hold its images."""
     classes = sorted({name for name, _ in places})
     held_out = TEST_NAMES + VAL_NAMES
-    if inside := sorted("/".join((name, *at)) for name, at in places if set(map(str.lower, at)) & {*held_out}):
+    if inside := sorted(
+        "/".join((name, *at)) for name, at in places if set(map(str.lower, at)) & {*held_out}
+    ):
         raise InputError(
             f"In {root}, the images of {some_of(inside)} look like test images, and would be mixed with the "
             "others. Give every class a train and a test folder, or rename those folders."

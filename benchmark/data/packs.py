@@ -90,7 +90,12 @@ class Pack:
 
 def pack_path(identity: object, stamp: object) -> Path:
     """`identity` says what is cached; `stamp` changes whenever its source does."""
-    return cache_dir() / "images" / fingerprint(identity)[:24] / f"{fingerprint([stamp, _VERSION.hex()])[:24]}.pack"
+    return (
+        cache_dir()
+        / "images"
+        / fingerprint(identity)[:24]
+        / f"{fingerprint([stamp, _VERSION.hex()])[:24]}.pack"
+    )
 
 
 def open_pack(path: Path, entries: Entries | None = None) -> Pack | None:

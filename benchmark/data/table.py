@@ -42,7 +42,9 @@ def read_table(table: Path, left_out: LeftOut) -> Listing:
     titles, rows = _find_table(table, left_out)
     header = _header(titles)
     _choose_split_column(header, rows)
-    splitting = [title for title, role in zip(titles, header, strict=True) if role not in ("", "path", "label")]
+    splitting = [
+        title for title, role in zip(titles, header, strict=True) if role not in ("", "path", "label")
+    ]
     unused = "columns" if splitting else "columns; if one holds the split, write train and test in it"
     for column, role in enumerate(header):
         if not role and any(any(cells[column : column + 1]) for cells in rows.values()):
@@ -105,7 +107,12 @@ def _find_table(table: Path, left_out: LeftOut) -> tuple[list[str], Rows]:
 
 
 def _rows(table: Path, text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    reader, line = csv.reader((found[0] for found in re.finditer(".*\n?", text)), delimiter=delimiter, skipinitialspace=True), 1
+    reader, line = (
+        csv.reader(
+            (found[0] for found in re.finditer(".*\n?", text)), delimiter=delimiter, skipinitialspace=True
+        ),
+        1,
+    )
     try:
         for row in reader:
             # A cell may hold line breaks, but not the rows that follow it.

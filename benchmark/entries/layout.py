@@ -11,7 +11,7 @@ from clbench.errors import InputError
 from clbench.files import fingerprint
 from clbench.protocol.settings import Settings, describe_invalid
 from clbench.results.schema import Record
-from clbench.results.store import of_modest_size, read_versioned
+from clbench.results.store import read_versioned
 from clbench.toml_files import read_toml
 
 FORMAT_VERSION = 1
@@ -99,7 +99,7 @@ def is_entry(folder: Path) -> bool:
 
 
 def read_metadata(entry: Path) -> Metadata:
-    return _validated(Metadata, read_toml(of_modest_size(entry / METADATA_FILE)), entry / METADATA_FILE)
+    return _validated(Metadata, read_toml(entry / METADATA_FILE), entry / METADATA_FILE)
 
 
 def read_manifest(entry: Path) -> Manifest:

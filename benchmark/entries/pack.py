@@ -2,8 +2,12 @@
 
 import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from filelock import FileLock
 
 from clbench.entries import layout
 from clbench.entries.layout import Plugin
@@ -12,8 +16,25 @@ from clbench.errors import InputError
 from clbench.plugins.loader import LoadedMethod
 from clbench.plugins.registry import find_method
 from clbench.results.schema import Result
-from clbench.results.store import PREDICTIONS_FILE
+from clbench.results.store import PACKING_PREFIX, PREDICTIONS_FILE
 from clbench.runner.spec import folder_name
+
+_LOCK = ".lock"
+
+
+@contextmanager
+def staging_folder(entries: Path) -> Iterator[Path]:
+    """Beside the entries, so that a whole one can be moved there at once. It clears what kills have left."""
+    entries.mkdir(parents=True, exist_ok=True)
+    for other in entries.glob(f"{PACKING_PREFIX}*"):
+        # An empty one is about to be locked by its maker.
+        with suppress(OSError):
+            if any(other.iterdir()):
+                with FileLock(other / _LOCK, blocking=False):
+                    pass
+                shutil.rmtree(other)
+    with TemporaryDirectory(dir=entries, prefix=PACKING_PREFIX) as staging, FileLock(Path(staging, _LOCK)):
+        yield Path(staging)
 
 
 def pack_results(results: Mapping[Path, Result], source: Path, packed: Path) -> dict[str, str]:

@@ -2,14 +2,13 @@
 
 import hashlib
 import json
-import zipfile
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
 from clbench.data.catalog import DATASETS
+from clbench.entries.limits import MAX_TEST_IMAGES, excess_of
 from clbench.files import file_digest, fingerprint
 from clbench.protocol.benchmark import Benchmark
 from clbench.protocol.scenarios.base import SCENARIOS
@@ -21,7 +20,6 @@ from clbench.results.schema import Result
 from clbench.results.store import PREDICTIONS_FILE, RESULT_FILE, read_predictions
 from clbench.results.tuning import best_trial
 
-MAX_PREDICTION_BYTES = 200_000_000
 TOLERANCE = 1e-6
 
 
@@ -37,25 +35,17 @@ def faults_of(result: Result, folder: Path, benchmark: Benchmark | None) -> list
     """`benchmark` is the registered one, if the result is of its present version."""
     if result.status != "complete":
         return ["it is a failed run"]
-    faults = [*_identity_faults(result), *(_protocol_faults(result, benchmark) if benchmark else [])]
     try:
-        with zipfile.ZipFile(folder / PREDICTIONS_FILE) as archive:
-            if sum(member.file_size for member in archive.infolist()) > MAX_PREDICTION_BYTES:
-                return [*faults, f"{PREDICTIONS_FILE} is oversized"]
+        if excess := excess_of(result, folder):
+            return [excess]
         labels, predictions = read_predictions(folder)
-    except (
-        OSError,
-        ValueError,
-        KeyError,
-        EOFError,
-        MemoryError,
-        RuntimeError,
-        zipfile.BadZipFile,
-        zlib.error,
-    ) as error:
-        return [*faults, f"{PREDICTIONS_FILE} cannot be read ({error})"]
+    except Exception as error:  # Damaged files make the parsers raise nearly anything.
+        return [f"{PREDICTIONS_FILE} cannot be read ({error})"]
+    faults = [*_identity_faults(result), *(_protocol_faults(result, benchmark) if benchmark else [])]
     if not all(isinstance(array, np.ndarray) and array.dtype.kind == "i" for array in (labels, predictions)):
         return [*faults, f"{PREDICTIONS_FILE} does not hold arrays of whole numbers"]
+    if labels.size > MAX_TEST_IMAGES:
+        return [*faults, f"{PREDICTIONS_FILE} is oversized: it has more than {MAX_TEST_IMAGES:,} labels"]
     if benchmark and is_pinned(result, benchmark) and labels_digest(labels) != benchmark.test_labels:
         faults.append(f"its labels are not the test labels of {benchmark.name}")
     return faults + list(_score_faults(result, labels, predictions))

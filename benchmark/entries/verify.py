@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from clbench.entries import layout
+from clbench.entries import layout, limits
 from clbench.entries.layout import Manifest, Metadata, Plugin
 from clbench.entries.rescore import faults_of, is_pinned, run_digest
 from clbench.entries.superseded import older_version
@@ -18,9 +18,7 @@ from clbench.results.identity import row_key
 from clbench.results.origin import Origin
 from clbench.results.ranking import label_of
 from clbench.results.schema import Result
-from clbench.results.store import RESULT_FILE, read_results, without_duplicates
-
-MAX_ENTRY_BYTES = 200_000_000
+from clbench.results.store import RESULT_FILE, read_result, read_results, result_files, without_duplicates
 
 
 @dataclass
@@ -44,24 +42,31 @@ class Verification:
 
 def entries_in(folder: Path) -> list[Path]:
     """The folder if it is an entry, or else the entries directly within it."""
-    return (
-        [folder]
-        if layout.is_entry(folder)
-        else [child for child in sorted(folder.iterdir()) if layout.is_entry(child)]
-    )
+    return [folder] if layout.is_entry(folder) else list(filter(layout.is_entry, sorted(folder.iterdir())))
 
 
 def verify_entry(folder: Path) -> Verification:
+    """Whatever is wrong with an entry fails that entry, and nothing else."""
     found = Verification(folder)
     try:
-        layout.require_name(found.name)
-        _require_plain_files(folder)
-        found.metadata, found.manifest = layout.read_metadata(folder), layout.read_manifest(folder)
-        rerun = layout.rerun_digests(folder.resolve().parent).get(found.name) == found.manifest.digest
+        _verify(found)
     except InputError as error:
         found.problems.append(str(error))
-        return found
-    results, found.problems = read_results(sorted(folder.rglob(RESULT_FILE)))
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}"[:200]
+        found.problems.append(f"{folder} cannot be checked ({cause}). Pack it again with `clbench submit`.")
+    return found
+
+
+def _verify(found: Verification) -> None:
+    folder = found.folder
+    layout.require_name(found.name)
+    limits.require_modest_files(folder)
+    found.metadata, found.manifest = layout.read_metadata(folder), layout.read_manifest(folder)
+    rerun = layout.rerun_digests(folder.resolve().parent).get(found.name) == found.manifest.digest
+    results, found.problems = read_results(sorted(folder.rglob(RESULT_FILE)), read_result)
+    if sum(map(limits.predictions_in, results.values())) > (most := limits.MAX_PREDICTIONS_OF_AN_ENTRY):
+        raise InputError(f"{folder} is oversized: its runs have more than {most:,} predictions. Divide it.")
     registered = benchmarks()
     for path, result in results.items():
         benchmark = _benchmark_of(result, registered)
@@ -85,7 +90,6 @@ def verify_entry(folder: Path) -> Verification:
     found.remarks = list(dict.fromkeys(found.remarks))
     found.problems += without_duplicates(found.results)[1]
     found.problems += [f"{folder}: {fault}." for fault in _entry_faults(found, found.manifest, registered)]
-    return found
 
 
 def _benchmark_of(result: Result, registered: Mapping[str, Benchmark]) -> Benchmark | None:
@@ -98,26 +102,12 @@ def strays_in(folder: Path) -> list[str]:
     """Results that lie among entries without being in one would escape every check."""
     entries = entries_in(folder)
     paths = (
-        path
-        for path in sorted(folder.rglob(RESULT_FILE))
-        if entries and set(entries).isdisjoint(path.parents)
+        (path for path in result_files(folder) if set(entries).isdisjoint(path.parents)) if entries else ()
     )
     return [
         f"{path} lies among entries, and is in none. Pack it with `clbench submit`, or move it."
         for path in paths
     ]
-
-
-def _require_plain_files(folder: Path) -> None:
-    paths = [folder, *folder.rglob("*")]
-    if odd := next(
-        (path for path in paths if path.is_symlink() or not (path.is_file() or path.is_dir())), None
-    ):
-        raise InputError(f"{odd} is a link or a device. An entry holds plain files only.")
-    if sum(path.stat().st_size for path in paths) > MAX_ENTRY_BYTES:
-        raise InputError(
-            f"{folder} is oversized: more than {MAX_ENTRY_BYTES:,} bytes. Leave out weights and data."
-        )
 
 
 def _entry_faults(
@@ -181,6 +171,8 @@ def _packed_fingerprints(folder: Path, plugin: Plugin, method: str) -> set[str]:
     files = {(folder / name).resolve() for name in plugin.files}
     try:
         main = folder / layout.PLUGIN_FILE
+        if sum(file.stat().st_size for file in files) > limits.MAX_BYTES[".py"]:
+            return set()
         if not files or (main.exists() and not source_files(main, {"": folder}) <= files):
             return set()
         return set(fingerprints(files, plugin.built_in_digests.get(method, [])))

@@ -17,6 +17,7 @@ from clbench.learning import distributed
 from clbench.learning.state import load_tree, save_tree
 
 _KEEP_MARK = "keep"
+_MAX_STEPS = 2**32  # A larger count is damage.
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +53,8 @@ class Checkpoints:
             if policy.keep:
                 (folder / _KEEP_MARK).touch()
             self._step_file.touch()
-            self.steps_taken = int.from_bytes(self._step_file.read_bytes(), "big")
+            counted = int.from_bytes(self._step_file.read_bytes()[:8], "big")
+            self.steps_taken = counted if counted < _MAX_STEPS else 0
 
     @contextmanager
     def counting_steps(self) -> Iterator[Callable[[], None]]:

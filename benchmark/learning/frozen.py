@@ -14,7 +14,7 @@ from clbench.backbones.compute_mode import ComputeMode
 from clbench.backbones.model import Backbone
 from clbench.data.images import ImageSet
 from clbench.errors import RunError
-from clbench.files import fingerprint
+from clbench.files import fingerprint, remove_leftovers
 from clbench.learning.classifier import Classifier
 from clbench.learning.feeding import made_ahead, overlaps
 from clbench.learning.meter import FlopRate, Meter
@@ -25,6 +25,7 @@ from clbench.learning.state import digest, load_tree, save_tree
 from clbench.learning.transforms import Transform
 from clbench.progress import progress_bar
 
+SECONDS_TO_WRITE = 600
 _TEST_TRANSFORM = {"image_size", "mean", "std", "test_crop", "keep_aspect"}
 
 log = logging.getLogger(__name__)
@@ -144,6 +145,7 @@ class FeatureCache:
         features = torch.cat([frozen(batch) for batch in batches]).cpu()
         try:
             if path:
+                remove_leftovers(path.parent, older_than=SECONDS_TO_WRITE)
                 save_tree(path, features)
         except (OSError, SafetensorError) as error:
             log.debug("Features were not cached: %s", error)
@@ -152,7 +154,7 @@ class FeatureCache:
 
 def _stored(path: Path | None) -> Tensor | None:
     with suppress(OSError, SafetensorError, KeyError, ValueError):
-        return load_tree(path) if path else None
+        return load_tree(path, sealed=True) if path else None
     return None
 
 

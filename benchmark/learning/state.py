@@ -14,6 +14,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from clbench.checksums import UNSEALED, require_sound, seal
 from clbench.errors import RunError
 from clbench.files import atomic_path
 
@@ -125,14 +126,16 @@ def save_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, 
         storable[key] = tensor.clone() if shared else tensor
     with atomic_path(path) as temporary:
         try:
-            save_file(storable, temporary, metadata)
+            save_file(storable, temporary, (metadata or {}) | UNSEALED)
         except SafetensorError as error:
             if code := re.search(r"os error (\d+)", str(error)):
                 raise OSError(int(code[1]), os.strerror(int(code[1])), str(path)) from None
             raise
+        seal(temporary)
 
 
-def load_tree(path: Path) -> Any:
+def load_tree(path: Path, *, sealed: bool = False) -> Any:
+    require_sound(path, sealed=sealed)
     with safe_open(path, framework="pt") as file:
         metadata = file.metadata() or {}
         if int(metadata["format_version"]) > FORMAT_VERSION:

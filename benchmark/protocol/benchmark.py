@@ -5,13 +5,15 @@ from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from clbench.errors import InputError, unknown_name
 from clbench.files import fingerprint
+from clbench.protocol.class_names import labels_named
 from clbench.protocol.hashing import hashed_fields
 from clbench.protocol.scenarios.base import SCENARIOS, ScenarioName
 from clbench.protocol.settings import (
+    MAX_SEEDS,
     Recipe,
     ScratchRecipe,
     Seed,
@@ -24,6 +26,8 @@ from clbench.protocol.splits import Split, seeded_order
 from clbench.protocol.stages import Stages
 
 Share = Annotated[float, Field(gt=0, le=1)]
+
+MAX_STATISTIC = 2
 
 _OF_SWEEPS = {"validation_share", "rates", "betas", "scratch_epochs"}
 # Every other field is part of the protocol: it can be overridden, and enters the fingerprint.
@@ -49,6 +53,13 @@ class Pipeline(Settings):
     test_crop: Share = 0.875
     keep_aspect: bool = True
     """Whether the test transform keeps an image's proportions, or first squeezes it into a square."""
+
+    @field_validator("mean", "std")
+    @classmethod
+    def _of_pixels_from_0_to_1(cls, values: tuple[float, ...] | None) -> tuple[float, ...] | None:
+        if values and max(map(abs, values)) > MAX_STATISTIC:
+            raise ValueError("pixels run from 0 to 1 here, not to 255. Divide these values by 255")
+        return values
 
     @property
     def size(self) -> int:
@@ -105,7 +116,7 @@ class Benchmark(Settings):
     """Of a probe: the group whose mean it counts towards."""
     stages: Stages | None = None
     input: Pipeline = Pipeline()
-    seeds: tuple[Seed, ...] = Field(default=(1993, 1996, 1997), min_length=1)
+    seeds: tuple[Seed, ...] = Field(default=(1993, 1996, 1997), min_length=1, max_length=MAX_SEEDS)
     backbone: str
     recipe: dict[str, Any] = Field(default_factory=dict)
     tried_on: tuple[str, ...] = ()
@@ -118,6 +129,15 @@ class Benchmark(Settings):
     scratch_epochs: PositiveInt | None = None
     """Replaces the scratch recipe's, so that a custom run can afford a reference."""
     scratch_tried: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_labels_for_names(cls, values: Any) -> Any:
+        """So that a benchmark is the same whether it names its classes or numbers them."""
+        order = values.get("class_order") if isinstance(values, dict) else None
+        if isinstance(order, list | tuple) and any(isinstance(item, str) for item in order):
+            return values | {"class_order": labels_named(order, str(values.get("dataset")))}
+        return values
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

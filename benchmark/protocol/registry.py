@@ -126,10 +126,10 @@ def _declared(values: dict[str, Any], folder: Path, origin: str) -> Benchmark:
         values["dataset"] = str(path)
     if isinstance(values.get("backbone"), str):
         values["backbone"] = _beside(folder, values["backbone"])
-    if isinstance(stages := values.get("stages"), dict) and isinstance(stages.get("probes"), list):
+    if isinstance(stages := values.get("stages"), dict) and isinstance(stages.get("probes"), list | str):
         probes = [
             str(folder.absolute() / name) if str(name).lower().endswith(".toml") else name
-            for name in stages["probes"]
+            for name in ([stages["probes"]] if isinstance(stages["probes"], str) else stages["probes"])
         ]
         values["stages"] = stages | {"probes": probes}
     if values.keys() & {"dataset", "scratch", "backbone_recipes"}:

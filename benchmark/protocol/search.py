@@ -9,6 +9,8 @@ from typing import Any, Literal
 
 from clbench.errors import InputError
 
+MAX_TRIALS = 10_000
+
 Strategy = Literal["grid", "random"]
 
 
@@ -60,8 +62,8 @@ def trial_settings(
     """At most `budget` different trials. Draws for the keys in `whole` are rounded to integers."""
     if not search:
         raise InputError("Say what to search, as in --search head_lr=0.003,0.01,0.03.")
-    if budget < 1:
-        raise InputError(f"--trials must be 1 or more, not {budget}.")
+    if not 1 <= budget <= MAX_TRIALS:
+        raise InputError(f"--trials must be from 1 to {MAX_TRIALS:,}, not {budget}.")
     if strategy not in ("grid", "random"):
         raise InputError(f"--strategy is grid or random, not {strategy!r}.")
     space = {key: parse_choices(key, choices) for key, choices in search.items()}
@@ -89,6 +91,8 @@ def trial_settings(
     # A narrow interval may hold fewer different values than the budget.
     for _ in range(100 * budget):
         trial = {key: draw(key, values) for key, values in space.items()}
-        if trial not in trials and len(trials) < budget:
+        if trial not in trials:
             trials.append(trial)
+        if len(trials) == budget:
+            break
     return trials

@@ -1,15 +1,20 @@
 """Typed settings, and the rule that resolves them: --set, then the method's defaults, then the recipe."""
 
+import re
+import reprlib
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 from pydantic.fields import FieldInfo
 
 from clbench.errors import InputError, unknown_name
 
 _FROM_RECIPE = "from_recipe"
+_BRIEF = reprlib.Repr()
+_BRIEF.maxstring = 120
 MAX_SEED = 2**32 - 1
+MAX_SEEDS = 1_000
 Seed = Annotated[int, Field(ge=0, le=MAX_SEED)]
 
 
@@ -17,6 +22,23 @@ class Settings(BaseModel):
     """Base of every method's `Config`: typed, frozen, and closed to unknown keys."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, validate_default=True)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _as_people_write_it(cls, value: Any, info: ValidationInfo) -> Any:
+        """One value stands for a list of one. True does not stand for 1, as it would for pydantic."""
+        field = cls.model_fields[info.field_name or ""]
+        if value is field.default:
+            return value
+        annotation, items = str(field.annotation), value if isinstance(value, list | tuple) else [value]
+        if any(isinstance(item, bool) for item in items) and _takes_only_numbers(annotation):
+            raise ValueError("give a number, not true or false")
+        is_list = re.fullmatch(r"tuple\[.*\.\.\.\]( \| None)?", annotation)
+        return [value] if is_list and isinstance(value, str | int | float) else value
+
+
+def _takes_only_numbers(annotation: str) -> bool:
+    return bool(re.search(r"\b(int|float)\b", annotation)) and not re.search(r"\b(bool|Any)\b", annotation)
 
 
 SettingsT = TypeVar("SettingsT", bound=Settings)
@@ -127,7 +149,9 @@ def describe_invalid(error: ValidationError, kind: str, known: Iterable[str]) ->
         elif item["type"] == "missing":
             lines.setdefault(key, f"The {kind} {key!r} needs a value.")
         else:
-            lines.setdefault(key, f"Bad {kind} {key}={item['input']!r}: {reason}." if key else f"{reason}.")
+            lines.setdefault(
+                key, f"Bad {kind} {key}={_BRIEF.repr(item['input'])}: {reason}." if key else f"{reason}."
+            )
     return "\n".join(lines.values())
 
 
@@ -140,10 +164,10 @@ def _yields(field: FieldInfo) -> bool:
 
 
 def _from_text(value: Any, field: FieldInfo) -> Any:
-    """pydantic reads numbers and booleans from text, but not lists or None, nor a number as a list."""
+    """pydantic reads numbers and booleans from text, but not lists or None."""
     annotation = str(field.annotation)
     if not isinstance(value, str):
-        return [value] if isinstance(value, int | float) and annotation.startswith("tuple[") else value
+        return value
     if value.lower() in ("none", "null") and ("None" in annotation or "Optional" in annotation):
         return None
     if "tuple[" in annotation or "list[" in annotation:

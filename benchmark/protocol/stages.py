@@ -5,14 +5,14 @@ from typing import Annotated, Any
 
 from pydantic import Field, PositiveInt
 
-from clbench.protocol.settings import Seed, Settings, as_plain, validated
+from clbench.protocol.settings import MAX_SEEDS, Seed, Settings, as_plain, validated
 
 PROBE_PREFIX = "probe."
 
 
 class Probing(Settings):
     method: str = "finetune"
-    seeds: tuple[Seed, ...] | None = Field(default=None, min_length=1)
+    seeds: tuple[Seed, ...] | None = Field(default=None, min_length=1, max_length=MAX_SEEDS)
     epochs: PositiveInt | None = None
     """Of the probe and of its scratch reference. None, here and for `seeds`, keeps each probe's own."""
 

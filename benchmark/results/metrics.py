@@ -16,11 +16,12 @@ def labels_digest(labels: np.ndarray) -> str:
 
 
 def count_per_task(task_of: np.ndarray, tasks: int) -> list[int]:
-    return [int((task_of == task).sum()) for task in range(tasks)]
+    return np.bincount(task_of + 1, minlength=tasks + 1)[1 : tasks + 1].tolist()
 
 
 def accuracy_by_task(task_of: np.ndarray, correct: np.ndarray, tasks: int) -> list[float]:
-    return [100 * int(correct[task_of == task].sum()) / int((task_of == task).sum()) for task in range(tasks)]
+    counts = count_per_task(task_of[correct], tasks), count_per_task(task_of, tasks)
+    return [100 * right / total for right, total in zip(*counts, strict=True)]
 
 
 def accuracy_matrix(task_of: np.ndarray, labels: np.ndarray, predictions: np.ndarray) -> list[list[float]]:

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, PrivateAttr, model_validator
 
 from clbench.protocol.scenarios.base import SCENARIOS, Kind, ScenarioName
+from clbench.protocol.settings import Seed
 from clbench.protocol.splits import Split
 from clbench.results.origin import Origin
 
@@ -132,7 +133,7 @@ class RunIdentity(Record):
     scenario: ScenarioName
     backbone: str
     architecture: str
-    seed: int
+    seed: Seed
     custom: bool
     overrides: dict[str, Any]
     evaluated_on: Literal["test", "validation"]
@@ -187,8 +188,10 @@ class Result(RunIdentity):
             raise ValueError("kind, scenario, stage and task_sizes disagree on whether this is pretraining")
         triangular = [len(row) for row in self.accuracy] == list(range(1, tasks + 1))
         if self.status == "complete" and self.kind == "pretraining":
-            if not (self.stage and self.in_distribution):
-                raise ValueError("a complete pretraining result needs stage and in_distribution")
+            if not (self.stage and self.in_distribution and len(self.test_counts) == tasks):
+                raise ValueError(
+                    "a complete pretraining result needs stage, in_distribution and two test counts"
+                )
         elif self.status == "complete" and not (
             triangular and self.metrics and len(self.test_counts) == tasks
         ):

@@ -13,7 +13,7 @@ from pydantic import TypeAdapter, ValidationError
 from clbench.errors import InputError
 from clbench.files import fingerprint, write_text
 from clbench.results.schema import Record
-from clbench.results.store import CHECKPOINTS_FOLDER, RESULT_FILE, read_result
+from clbench.results.store import CHECKPOINTS_FOLDER, RESULT_FILE, read_sound_result
 
 _LOCKS, _PLANS = ".locks", ".plans"
 
@@ -80,7 +80,7 @@ def _as_it_stands(run: RunStatus, out: Path) -> RunStatus:
     # In this order, a run that ends meanwhile shows as running or as done, never as interrupted.
     running, begun = _is_held(out, run.id), (folder / CHECKPOINTS_FOLDER).exists()
     with suppress(InputError):
-        result = read_result(folder / RESULT_FILE)
+        result = read_sound_result(folder / RESULT_FILE)
         if result.status == "complete":
             return run.model_copy(update={"state": "done", "score": result.score})
         if not running:

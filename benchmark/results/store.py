@@ -1,22 +1,26 @@
 """Results and predictions on disk."""
 
 import json
-import zipfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 from pydantic import ValidationError
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 
+from clbench.checksums import require_sound
 from clbench.errors import InputError
-from clbench.files import atomic_path, write_text
+from clbench.files import atomic_path, of_modest_size, write_text
+from clbench.results.integrity import damage_in
 from clbench.results.schema import SCHEMA_VERSION, Result
 
 RESULT_FILE = "result.json"
 PREDICTIONS_FILE = "predictions.npz"
 CHECKPOINTS_FOLDER = "checkpoints"
 MAX_RESULT_BYTES = 5_000_000
+PACKING_PREFIX = ".packing-"
+"""Of the folder in which `submit` assembles an entry."""
 
 
 class NewerFormatError(InputError):
@@ -33,40 +37,47 @@ def write_predictions(folder: Path, labels: np.ndarray, predictions: np.ndarray)
 
 
 def is_whole(path: Path) -> bool:
-    """Whether predictions or a safetensors file are there, and not cut short."""
-    if path.suffix == ".npz":
-        return zipfile.is_zipfile(path)
+    """Whether predictions or a safetensors file are there, and are as they were written."""
     try:
-        with safe_open(path, framework="np"):
-            return True
-    except (OSError, SafetensorError):
+        status = path.stat()
+    except OSError:
         return False
+    return _is_whole(path, (status.st_ino, status.st_size, status.st_ctime_ns))
+
+
+@cache
+def _is_whole(path: Path, _stamp: tuple[int, ...]) -> bool:
+    try:
+        if path.suffix == ".npz":
+            read_predictions(path.parent)
+        else:
+            require_sound(path)
+            with safe_open(path, framework="np"):
+                pass
+    except Exception:  # Damaged files make the parsers raise nearly anything.
+        return False
+    return True
 
 
 def read_predictions(folder: str | Path) -> tuple[np.ndarray, np.ndarray]:
     """The official labels in canonical test order, and one row of predicted labels per task."""
     with np.load(Path(folder) / PREDICTIONS_FILE, allow_pickle=False) as arrays:
+        # numpy stops where a header says the array ends, which can be before zip's checksum.
+        if arrays.zip.testzip():
+            raise ValueError("its checksum does not match")
         return arrays["labels"], arrays["predictions"]
 
 
 def read_versioned(path: Path, key: str, newest: int, advice: str) -> object:
     """A JSON file of ours, whose format has its version under `key`."""
     try:
-        content = json.loads(of_modest_size(path).read_bytes())
+        content = json.loads(of_modest_size(path, MAX_RESULT_BYTES).read_bytes())
     except (OSError, ValueError, RecursionError) as error:
         raise InputError(f"{path} cannot be read ({error}). {advice}") from None
     version = content.get(key) if isinstance(content, dict) else None
     if isinstance(version, int) and version > newest:
         raise NewerFormatError(f"{path} has format {version}, newer than {newest}. Upgrade clbench.")
     return content
-
-
-def of_modest_size(path: Path) -> Path:
-    if path.is_file() and (size := path.stat().st_size) > MAX_RESULT_BYTES:
-        raise InputError(
-            f"{path} is oversized: {size:,} bytes, and {MAX_RESULT_BYTES:,} are allowed. Remove it."
-        )
-    return path
 
 
 def read_result(path: str | Path) -> Result:
@@ -87,18 +98,28 @@ def read_result(path: str | Path) -> Result:
         raise InputError(f"{path} is not a clbench result ({cause}). Repeat its run, or remove it.") from None
 
 
+def read_sound_result(path: Path) -> Result:
+    """For a run's own file. An entry's are checked against their predictions instead."""
+    result = read_result(path)
+    if damage := damage_in(result):
+        raise InputError(f"{path} is damaged or was edited: {damage}. Repeat its run, or remove it.")
+    return result
+
+
 def result_files(folder: Path) -> list[Path]:
-    """Below `folder`, but not among the trials of a search or the repeats that an analysis made."""
-    aside = [folder / "tuning" / "trials", folder / "analysis" / "runs"]
+    """Below `folder`, but not among the trials of a search, an analysis's repeats or a half-packed entry."""
+    aside = [folder / "tuning" / "trials", folder / "analysis" / "runs", *folder.glob(f"{PACKING_PREFIX}*")]
     return sorted(path for path in folder.rglob(RESULT_FILE) if not any(map(path.is_relative_to, aside)))
 
 
-def read_results(paths: Iterable[Path]) -> tuple[dict[Path, Result], list[str]]:
+def read_results(
+    paths: Iterable[Path], read: Callable[[Path], Result] = read_sound_result
+) -> tuple[dict[Path, Result], list[str]]:
     """The results on test data, and what is wrong with the files that cannot be read."""
     results, problems = {}, []
     for path in paths:
         try:
-            if (result := read_result(path)).evaluated_on == "test":
+            if (result := read(path)).evaluated_on == "test":
                 results[path] = result
         except InputError as error:
             problems.append(str(error))

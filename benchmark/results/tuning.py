@@ -10,13 +10,14 @@ from pydantic import ValidationError
 from clbench.errors import InputError
 from clbench.files import read_text
 from clbench.results.schema import SCHEMA_VERSION, Trial, TuningLog
+from clbench.results.store import MAX_RESULT_BYTES
 
 TUNING_FOLDER = "tuning"
 
 
 def read_tuning_log(path: Path) -> TuningLog:
     try:
-        log = TuningLog.model_validate_json(read_text(path))
+        log = TuningLog.model_validate_json(read_text(path, MAX_RESULT_BYTES))
     except ValidationError:
         raise InputError(f"{path} is not a tuning log. Give the file that `clbench tune` names.") from None
     if log.schema_version > SCHEMA_VERSION:

@@ -12,6 +12,20 @@ _OUT_OF_MEMORY = re.compile(r"DefaultCPUAllocator|out of memory")
 # How a label without a logit shows: in a loss, in a reduction, and on CUDA.
 _MISSING_LOGITS = re.compile(r"out of bounds|non-zero size|smaller than num_classes|device-side assert")
 
+BATCHNORM_ADVICE = (
+    "BatchNorm cannot update its statistics from one image. Use --set batch_size=2 or more, with two images "
+    "or more in each task, or --set batchnorm=frozen."
+)
+
+
+def is_lone_batchnorm(error: BaseException) -> bool:
+    return "more than 1 value per channel" in str(error)
+
+
+def advise_on_batchnorm(error: BaseException) -> None:
+    if is_lone_batchnorm(error):
+        error.add_note(BATCHNORM_ADVICE)
+
 
 def is_out_of_memory(error: BaseException) -> bool:
     said = isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(str(error))

@@ -14,7 +14,7 @@ from signal import SIGTERM
 import torch
 
 from clbench.errors import DivergedError, RunError
-from clbench.files import cache_dir, write_text
+from clbench.files import cache_dir, remove_leftovers, write_text
 from clbench.interrupts import terminating_on
 from clbench.learning import distributed
 from clbench.learning.checkpoints import Checkpoints, drop_unless_kept
@@ -25,7 +25,8 @@ from clbench.results.schema import Checks, Cost, Result
 from clbench.results.status import try_to_lock
 from clbench.results.store import RESULT_FILE, write_result
 from clbench.results.tuning import TUNING_FOLDER, logs_behind, logs_in
-from clbench.runner.advice import advise_on_memory
+from clbench.runner.advice import advise_on_batchnorm, advise_on_memory
+from clbench.runner.cautions import single_class_note
 from clbench.runner.environment import describe_environment, reset_peak_memory
 from clbench.runner.hardware import tuned_for
 from clbench.runner.loop import Run
@@ -95,10 +96,29 @@ class Executor:
                 distributed.is_main() and (self._finished(spec) or spec.failed_since(self.request.placed_at))
             )
             log.info("%s: %s", heading, "failed" if stored and stored.error else _STATES[spec.state()])
+            for folder in filter(None, [spec.folder, spec.shared_training] * distributed.is_main()):
+                remove_leftovers(folder)
             result = stored or self._run(spec)
             if result.status == "complete" and distributed.is_main():
                 drop_unless_kept(spec.checkpoint_folder)
+                if stored:
+                    self._warn_of_absent_files(spec)
             return result
+
+    def _warn_of_absent_files(self, spec: RunSpec) -> None:
+        """Options that ask for files which only training writes."""
+        first_state = "after-task-0.safetensors"
+        absent = {
+            "--keep-checkpoints": self.request.keep_checkpoints
+            and not any(spec.checkpoint_folder.rglob(first_state)),
+            "--tensorboard": self.request.tensorboard and not any(spec.folder.rglob("events.out.*")),
+        }
+        for option in filter(absent.get, absent):
+            log.warning(
+                "%s has no effect: this run finished without it. To train it again and get those files, "
+                "give another --out, or delete %s.",
+                *(option, spec.folder),
+            )
 
     def _finished(self, spec: RunSpec) -> Result | None:
         """The stored result, with any search that has since confirmed its settings."""
@@ -154,6 +174,7 @@ class Executor:
     def _record_failure(self, run: Run, error: Exception) -> Result:
         spec = run.spec
         advise_on_memory(error, spec.setup.execution.micro_batch or getattr(spec.config, "batch_size", 64))
+        advise_on_batchnorm(error)
         result = self._result(run, None, spec.method.explain(error))
         if not distributed.is_main():
             return result
@@ -179,7 +200,7 @@ class Executor:
             probe_groups=spec.probe_groups,
             checks=checks,
             changed_settings=spec.changed_settings,
-            notes=[str(note) for note in run.method.notes],
+            notes=[str(note) for note in (*run.method.notes, single_class_note(spec)) if note != ""],
             tuning=logs_behind(identity.method, identity.config, self.tuning_logs),
             environment=describe_environment(
                 self.device, self.request.command, run.method.backbone.compute_mode

@@ -15,6 +15,7 @@ from clbench.backbones.source import Weights
 from clbench.errors import InputError, RunError
 from clbench.learning.method import Method
 from clbench.learning.state import capture, load_tree, restore, save_tensors, save_tree
+from clbench.results.store import is_whole
 
 BACKBONE_FILE = "backbone.safetensors"
 STATE_FILE = "state.safetensors"
@@ -43,6 +44,8 @@ def hand_on(method: Method, folder: Path, files: Collection[str]) -> None:
 def trained_backbone(source: BackboneSource, folder: Path, image_size: int) -> Backbone:
     weights = Weights(folder / BACKBONE_FILE, read_checkpoint, source.blueprint)
     try:
+        if not is_whole(weights.path):
+            raise InputError(f"{weights.path} is missing or damaged.")
         return replace(source, weights=weights).build(image_size, pretrained=True)
     except InputError as error:
         raise InputError(

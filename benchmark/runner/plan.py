@@ -1,5 +1,6 @@
 """From a request to the list of runs that carry it out."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,7 +12,8 @@ from clbench.learning import distributed
 from clbench.plugins.loader import LoadedMethod, load_method
 from clbench.results.identity import reference_key
 from clbench.results.shipped import shipped_references
-from clbench.runner import preflight
+from clbench.runner import cautions, preflight
+from clbench.runner.account import account_of
 from clbench.runner.environment import choose_device, require_writable
 from clbench.runner.hardware import check_execution, start_threads
 from clbench.runner.pretraining_plan import find_stage_a, pretraining_specs
@@ -20,6 +22,8 @@ from clbench.runner.request import RunRequest
 from clbench.runner.resolve import check_setting_keys, load_methods, parse_seeds, setups_of
 from clbench.runner.setup import Setup, with_probes
 from clbench.runner.spec import RunSpec, folder_name
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -81,7 +85,11 @@ class Plan:
                 broken.add(spec.setup)
         preflight.check_methods_build([spec for spec in pending if spec.setup.located_backbone], problems)
         problems.raise_any()
-        preflight.warn_of_untried_recipes(pending)
+        for setup in {repr(setup.benchmark): setup for setup in self.setups}.values():
+            if setup.located_data and setup.dataset.is_own:
+                log.info("%s", account_of(setup))
+        cautions.warn_of_untried_recipes(pending)
+        cautions.warn_of_single_classes([spec for spec in pending if spec.setup.located_data])
 
 
 def plan_runs(request: RunRequest) -> Plan:
@@ -99,6 +107,7 @@ def plan_runs(request: RunRequest) -> Plan:
     for setup in plan.setups:
         for seed in plan.seeds_of(setup):
             plan.add_all(setup, configured, seed)
+    cautions.warn_of_unused_options(request, plan.specs)
     if request.reference:
         add_references(plan)
     if distributed.under_torchrun():
@@ -153,9 +162,8 @@ def prepare(request: RunRequest, candidates: Sequence[Mapping[str, Any]] = ()) -
     for setup in with_probes(setups):
         if setup.located_data is None:
             with missing.gathering():
-                preflight.find_data(
-                    setup, request.data_folder, download=download and not (problems or missing)
-                )
+                may_download = download and not (problems or missing)
+                preflight.find_data(setup, request.data_folder, setups, download=may_download)
     if problems or not request.dry_run:
         Problems(problems + missing).raise_any()
     return Plan(request, loaded, setups, chosen_seeds, device, list(dict.fromkeys(missing)))
@@ -195,7 +203,13 @@ def _has_shipped_reference(plan: Plan, setup: Setup) -> bool:
 
 
 def _is_reference_for(spec: RunSpec, setup: Setup, seed: int) -> bool:
-    """Two benchmarks of a suite can have the same probes."""
+    """Two benchmarks of a suite can have the same probes, and two backbones the same architecture."""
     if spec.seed != seed or not spec.is_reference:
         return False
-    return (spec.setup.benchmark, spec.setup.backbone_name) == (setup.benchmark, setup.backbone_name)
+    return _trains_alike(spec.setup) == _trains_alike(setup)
+
+
+def _trains_alike(setup: Setup) -> tuple[object, ...]:
+    if setup.located_backbone is None:
+        return setup.benchmark, setup.backbone_name
+    return setup.benchmark, setup.architecture, setup.pipeline

@@ -1,22 +1,24 @@
 """Everything that can be known to be wrong before training starts."""
 
 import logging
-from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from clbench.backbones.locate import locate_backbone
-from clbench.data.classes import some_of
 from clbench.data.locate import locate_dataset
 from clbench.errors import InputError, MissingError, Problems, unknown_name
-from clbench.learning.method import Need
+from clbench.learning.frozen import Frozen
+from clbench.learning.method import Method, Need
 from clbench.learning.randomness import globals_restored
 from clbench.learning.rate_sweep import RateSweep
 from clbench.plugins.loader import LoadedMethod, add_on_keys, load_method
 from clbench.plugins.registry import methods as registered_methods
 from clbench.protocol.access import Sees, StartsFrom
-from clbench.protocol.settings import Recipe, Settings, Training, flatten, setting_fields
+from clbench.protocol.settings import Recipe, Settings, flatten, setting_fields, yielding_keys
+from clbench.runner.advice import BATCHNORM_ADVICE, is_lone_batchnorm
 from clbench.runner.loop import build_method
 from clbench.runner.pretraining_setup import PretrainingSetup
 from clbench.runner.setup import Setup
@@ -34,12 +36,12 @@ def find_backbones(setups: Sequence[Setup], problems: Problems, *, download: boo
                     setup.located_backbone = source
 
 
-def find_data(setup: Setup, root: Path, *, download: bool) -> None:
-    setup.located_data = locate_dataset(setup.benchmark.dataset, root, download=download)
+def find_data(setup: Setup, root: Path, others: Sequence[Setup], *, download: bool) -> None:
+    name = setup.benchmark.dataset
+    found = (other.located_data for other in others if other.benchmark.dataset == name)
+    setup.located_data = next(filter(None, found), None) or locate_dataset(name, root, download=download)
     for deviation in setup.dataset.deviations():
         setup.mark_custom(deviation)
-    if setup.dataset.is_own:
-        log.info("%d classes: %s.", len(setup.dataset.class_names), some_of(setup.dataset.class_names))
 
 
 def without_missing_data(setups: Sequence[Setup], root: Path, problems: Problems) -> list[Setup]:
@@ -58,7 +60,7 @@ def without_missing_data(setups: Sequence[Setup], root: Path, problems: Problems
 def _has_data(setup: Setup, root: Path, problems: Problems) -> bool:
     with problems.gathering():
         try:
-            find_data(setup, root, download=False)
+            find_data(setup, root, (), download=False)
             return True
         except MissingError:
             log.warning("Skipping %s: %s is not in %s.", setup.benchmark.name, setup.benchmark.dataset, root)
@@ -124,6 +126,14 @@ def check_recipe_keys(setup: Setup, methods: Sequence[LoadedMethod], problems: P
             problems.append(
                 str(unknown_name("recipe key", key, known, f"Mend the benchmark {benchmark.name}."))
             )
+    for method in methods:
+        given = flatten(benchmark.method_recipes.get(method.base_name, {})).keys()
+        fixed = setting_fields(method.cls.Config).keys() - yielding_keys(method.cls.Config)
+        for key in sorted(given & fixed):
+            log.warning(
+                "%s keeps its own %s, so the one in the recipe of %s is not used. To change it, use --set.",
+                *(method.name, key, benchmark.name),
+            )
     names = registered_methods().keys() | {method.base_name for method in methods}
     for name in sorted(benchmark.method_recipes.keys() - names):
         log.warning("%s", unknown_name("method", name, names, f"Its recipe in {benchmark.name} is not used."))
@@ -152,37 +162,34 @@ def check_needs(setups: Sequence[Setup], methods: Sequence[LoadedMethod], proble
 def check_methods_build(specs: Sequence[RunSpec], problems: Problems) -> None:
     """Build each method once, so that a misfit with the backbone shows now and not hours later."""
     distinct = {
-        (spec.method.name, spec.setup.backbone_name, spec.setup.pipeline.size): spec for spec in specs
+        (spec.method.name, spec.setup.backbone_name, spec.setup.pipeline.size, _one_at_a_time(spec)): spec
+        for spec in specs
     }
     for spec in distinct.values():
         try:
             with globals_restored():
-                build_method(spec, rehearsal=True)
+                method = build_method(spec, rehearsal=True)
+                if _one_at_a_time(spec):
+                    _check_batchnorm(method, spec)
         except InputError as error:
             problems.append(spec.method.explain(error))
         except Exception as error:
             problems.append(f"The method {spec.method.name!r} cannot be built. {spec.method.explain(error)}")
 
 
-def warn_of_untried_recipes(specs: Sequence[RunSpec]) -> None:
-    recipes: dict[str, dict[str, None]] = defaultdict(dict)
-    scratch_recipes: dict[str, dict[str, None]] = defaultdict(dict)
-    for spec in specs:
-        benchmark, backbone = spec.setup.benchmark, spec.setup.backbone_info.name
-        if spec.is_reference and not (benchmark.scratch_tried and backbone in benchmark.tried_on):
-            scratch_recipes[spec.setup.architecture][benchmark.name] = None
-        elif (
-            spec.pretrained
-            and not spec.configuration.sweep
-            and isinstance(spec.config, Training)
-            and backbone not in benchmark.tried_on
-        ):
-            recipes[backbone][benchmark.name] = None
-    for backbone, names in recipes.items():
-        advice = "Rates do not transfer between backbones: check them with `clbench tune`."
-        log.warning("The recipe of %s was never tried on %s. %s", some_of(list(names)), backbone, advice)
-    for architecture, names in scratch_recipes.items():
-        risk = "A weak reference would inflate the relative scores."
-        log.warning(
-            "The scratch recipe of %s was never tried on %s. %s", some_of(list(names)), architecture, risk
-        )
+def _one_at_a_time(spec: RunSpec) -> bool:
+    return getattr(spec.config, "batch_size", None) == 1
+
+
+def _check_batchnorm(method: Method, spec: RunSpec) -> None:
+    """One image is enough for BatchNorm only while every feature map is larger than 1 x 1."""
+    if isinstance(method.embed, Frozen):
+        return
+    size = spec.setup.pipeline.size
+    try:
+        with torch.no_grad():
+            method.backbone.train()(torch.zeros(1, 3, size, size))
+    except ValueError as error:
+        if not is_lone_batchnorm(error):
+            raise
+        raise InputError(f"{spec.method.name} has batch_size=1 at {size} px. {BATCHNORM_ADVICE}") from None

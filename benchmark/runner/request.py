@@ -1,5 +1,6 @@
 """All that one command asks for. Any process can rebuild the same plan from it."""
 
+import os
 from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import KW_ONLY, dataclass, fields
@@ -18,17 +19,28 @@ from clbench.results.tuning import read_tuning_log
 from clbench.runner.environment import choose_device, now
 
 
+def listed(given: Any) -> list[Any]:
+    """From one value, a list, or names joined by commas. A file's own name may hold a comma."""
+    items = []
+    for item in given if isinstance(given, Sequence) and not isinstance(given, str) else [given]:
+        if isinstance(item, str) and not any(map(os.path.exists, (item, item.partition("=")[2]))):
+            items += filter(None, map(str.strip, item.split(",")))
+        elif item is not None:
+            items.append(item)
+    return [item for index, item in enumerate(items) if item not in items[:index]]
+
+
 @dataclass
 class RunRequest:
     """The fields are the arguments of `clbench.run`. docs/running.md describes them."""
 
     method: MethodName | Sequence[MethodName]
     _: KW_ONLY
-    suite: str | None = None
-    benchmark: str | Path | Benchmark | None = None
+    suite: str | Sequence[str] | None = None
+    benchmark: str | Path | Benchmark | Sequence[str | Path | Benchmark] | None = None
     data: str | Path | None = None
     tasks: int | None = None
-    backbone: str | Path | None = None
+    backbone: str | Path | Sequence[str | Path] | None = None
     stage_a: str | Path | None = None
     seeds: str | int | Sequence[int] | None = None
     settings: Mapping[str, Any] | None = None
@@ -83,8 +95,7 @@ class RunRequest:
         return own
 
     def require_portable(self, option: str) -> None:
-        methods = [self.method] if isinstance(self.method, str | Path | type) else self.method
-        if any(isinstance(method, type) for method in methods):
+        if any(isinstance(method, type) for method in listed(self.method)):
             raise InputError(
                 f"With {option}, other processes load the methods. Give names or files, not classes."
             )

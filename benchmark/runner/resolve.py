@@ -1,6 +1,7 @@
 """From the names in a request to its benchmarks, methods and seeds."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -9,21 +10,27 @@ from clbench.errors import InputError, Problems, unknown_name
 from clbench.plugins.loader import LoadedMethod, MethodName, load_method
 from clbench.protocol.benchmark import Benchmark
 from clbench.protocol.registry import find_benchmark, find_suite, own_data_benchmark
-from clbench.protocol.settings import MAX_SEED, setting_fields
+from clbench.protocol.settings import MAX_SEED, MAX_SEEDS, setting_fields
 from clbench.protocol.stages import PROBE_PREFIX, Stages
 from clbench.runner.pretraining_setup import PretrainingSetup, ProbeSetup
-from clbench.runner.request import RunRequest
+from clbench.runner.request import RunRequest, listed
 from clbench.runner.setup import Setup
 
 
 def setups_of(request: RunRequest) -> list[Setup]:
-    if request.limit is not None and not (isinstance(request.limit, int) and request.limit >= 1):
+    if request.limit is not None and not (type(request.limit) is int and 1 <= request.limit < 2**63):
         raise InputError(f"--limit must be a whole number, 1 or more, not {request.limit!r}.")
-    return [_setup(request, benchmark) for benchmark in _benchmarks(request)]
+    setups = [
+        _setup(request, benchmark, str(backbone))
+        for benchmark in _benchmarks(request)
+        for backbone in listed(request.backbone) or [benchmark.backbone]
+    ]
+    # A short name and a full one can stand for the same backbone, and suites share benchmarks.
+    return list({(repr(setup.benchmark), repr(setup.backbone_info)): setup for setup in setups}.values())
 
 
 def _benchmarks(request: RunRequest) -> list[Benchmark]:
-    if sum(choice is not None for choice in (request.suite, request.benchmark, request.data)) != 1:
+    if sum(bool(listed(choice)) for choice in (request.suite, request.benchmark, request.data)) != 1:
         raise InputError("Give exactly one of --suite, --benchmark and --data, as in --suite demo.")
     if request.data is not None:
         if request.tasks is None:
@@ -33,13 +40,11 @@ def _benchmarks(request: RunRequest) -> list[Benchmark]:
         raise InputError(
             f"--tasks goes with --data. To change a benchmark's, use --override tasks={request.tasks}."
         )
-    return (
-        find_suite(request.suite) if request.suite is not None else [find_benchmark(request.benchmark or "")]
-    )
+    of_suites = [member for suite in listed(request.suite) for member in find_suite(suite)]
+    return of_suites + [find_benchmark(name) for name in listed(request.benchmark)]
 
 
-def _setup(request: RunRequest, benchmark: Benchmark) -> Setup:
-    name = str(request.backbone or benchmark.backbone)
+def _setup(request: RunRequest, benchmark: Benchmark, name: str) -> Setup:
     if benchmark.stages is not None:
         return _pretraining(request, benchmark, benchmark.stages, name)
     if request.stage_a is not None:
@@ -111,14 +116,10 @@ def _probe(
 
 
 def load_methods(names: MethodName | Sequence[MethodName], problems: Problems) -> list[LoadedMethod]:
-    if isinstance(names, str) and not Path(names).exists():
-        names = [name.strip() for name in names.split(",") if name.strip()]
-    elif isinstance(names, str | Path | type):
-        names = [names]
-    if not names:
+    if not listed(names):
         problems.append("Give --method at least one name. See `clbench list methods`.")
     loaded: dict[str, LoadedMethod] = {}
-    for name in dict.fromkeys(names):
+    for name in listed(names):
         with problems.gathering():
             method = load_method(name)
             if loaded.setdefault(method.name, method).fingerprint != method.fingerprint:
@@ -152,12 +153,13 @@ def check_setting_keys(methods: Sequence[LoadedMethod], keys: Sequence[str], pro
 def parse_seeds(seeds: str | int | Sequence[int] | None) -> tuple[int, ...] | None:
     if seeds is None:
         return None
-    text = (
-        str(seeds) if isinstance(seeds, str) or not isinstance(seeds, Iterable) else " ".join(map(str, seeds))
-    )
+    given = [seeds] if isinstance(seeds, str) or not isinstance(seeds, Iterable) else seeds
+    text = " ".join(map(str, islice(given, MAX_SEEDS + 1)))
     words = text.replace(",", " ").split()
-    if not words or not all(word.isdecimal() and int(word) <= MAX_SEED for word in words):
+    if len(words) > MAX_SEEDS:
+        raise InputError(f"One command takes at most {MAX_SEEDS:,} seeds. Divide them among several.")
+    if not words or not all(word.isdecimal() and float(word) <= MAX_SEED for word in words):
         raise InputError(
-            f"Seeds are whole numbers from 0 to {MAX_SEED}, as in --seeds 1993,1996; got {seeds!r}."
+            f"Seeds are whole numbers from 0 to {MAX_SEED}, as in --seeds 1993,1996; got {text[:100]!r}."
         )
-    return tuple(dict.fromkeys(map(int, words)))
+    return tuple(dict.fromkeys(int(float(word)) for word in words))

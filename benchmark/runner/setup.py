@@ -9,7 +9,7 @@ from typing import Any, Literal
 from clbench.backbones.info import BackboneInfo
 from clbench.backbones.locate import BackboneSource
 from clbench.data.classes import some_of
-from clbench.data.dataset import Dataset, SplitName, count_shared, warn_of_overlap
+from clbench.data.dataset import Dataset, SplitName, count_shared
 from clbench.data.images import ImageSet
 from clbench.errors import InputError
 from clbench.files import fingerprint
@@ -22,6 +22,7 @@ from clbench.protocol.scenarios.base import SCENARIOS, Scenario
 from clbench.protocol.settings import resolve, yielding_keys
 from clbench.protocol.splits import Split
 from clbench.protocol.stream import Stream
+from clbench.runner.image_checks import warn_of_contents
 
 VALIDATION_SHARE = 0.2
 # Official sets hold a few duplicates: CIFAR-100 has 10 in 10,000.
@@ -110,10 +111,12 @@ class Setup:
         """What is learnt from, and what is scored. For tuning, both come from the training data."""
         train = self._load("train")
         if self.evaluated_on == "validation":
+            if self.dataset.is_own:
+                warn_of_contents(self.dataset, {"train": train})
             return train.split_off(VALIDATION_SHARE)
         test = self._load("test")
         if self.dataset.is_own:
-            warn_of_overlap(train, test)
+            warn_of_contents(self.dataset, {"train": train, "test": test})
         elif (shared := count_shared(train, test)) > max(1, TOLERATED_OVERLAP * len(test)):
             self.mark_custom(f"{shared:,} of the {len(test):,} test images are also training images.")
         return train, test

@@ -26,7 +26,7 @@ from clbench.results.store import (
     RESULT_FILE,
     NewerFormatError,
     is_whole,
-    read_result,
+    read_sound_result,
 )
 from clbench.runner.parents import SuppliedParent, trained_backbone
 from clbench.runner.setup import Setup
@@ -219,7 +219,7 @@ class RunSpec:
 
     def _stored(self) -> Result | None:
         try:
-            result = read_result(self.folder / RESULT_FILE)
+            result = read_sound_result(self.folder / RESULT_FILE)
         except NewerFormatError:
             raise
         except InputError:

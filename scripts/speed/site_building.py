@@ -8,6 +8,7 @@ from pathlib import Path
 
 import clbench
 from clbench.progress import quiet
+from clbench.results.identity import run_id
 from clbench.results.store import write_result
 
 COUNTS = (200, 2000)
@@ -28,12 +29,12 @@ def measure(_: Namespace, folder: Path) -> None:
             row, seed = divmod(number, len(SEEDS))
             method, benchmark = divmod(row, len(BENCHMARKS))
             changes = {
-                "id": str(number),
                 "seed": SEEDS[seed],
                 "method": f"method-{method}",
                 "benchmark": BENCHMARKS[benchmark],
             }
-            write_result(folder / str(count) / str(number), run.model_copy(update=changes))
+            copy = run.model_copy(update=changes)
+            write_result(folder / str(count) / str(number), copy.model_copy(update={"id": run_id(copy)}))
         start = time.perf_counter()
         subprocess.run(
             [sys.executable, "-m", "clbench", "leaderboard", folder / str(count)],

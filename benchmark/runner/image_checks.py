@@ -1,0 +1,72 @@
+"""Warnings about a user's own images, from their pixels."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import numpy as np
+
+from clbench.data.classes import some_of
+from clbench.data.dataset import Dataset, SplitName, count_shared
+from clbench.data.depth import survey, white_levels
+from clbench.data.images import ImageSet
+
+SAMPLED_IMAGES = 32
+ALMOST_BLACK = 32
+
+log = logging.getLogger(__name__)
+
+
+def warn_of_contents(dataset: Dataset, loaded: Mapping[SplitName, ImageSet]) -> None:
+    train, test = loaded["train"], loaded.get("test")
+    if test is not None and (shared := count_shared(train, test)):
+        log.warning(
+            "%d of the %d test images %s also among the training images, which inflates accuracy. "
+            "Remove the duplicates.",
+            *(shared, len(test), "is" if shared == 1 else "are"),
+        )
+    for sentence in (*_in_two_classes(dataset, loaded), *_lost_in_decoding(dataset, loaded)):
+        log.warning("%s", sentence)
+    sample = train.read(np.unique(np.linspace(0, len(train) - 1, SAMPLED_IMAGES).astype(np.int64)))
+    if np.median([image.max() for image in sample]) < ALMOST_BLACK:
+        log.warning(
+            "Most images are almost black as 8-bit RGB. If they use a small part of their range, rescale "
+            "them. `clbench data check --sheet FILE.png` shows what the network sees."
+        )
+
+
+def _in_two_classes(dataset: Dataset, loaded: Mapping[SplitName, ImageSet]) -> Iterator[str]:
+    first: dict[bytes, tuple[str, int]] = {}
+    pairs = {}
+    for split, images in loaded.items():
+        files = dataset.files(split)
+        for digest, row in zip(map(bytes, images.digests), images.rows.tolist(), strict=True):
+            if first.setdefault(digest, files[row])[1] != files[row][1]:
+                pairs[digest] = first[digest], files[row]
+    if pairs:
+        classes = Counter(dataset.class_names[label] for pair in pairs.values() for _, label in pair)
+        (one, _), (other, _) = next(iter(pairs.values()))
+        yield (
+            f"Images that are in more than one class ({len(pairs):,}) cannot be learnt. They are in "
+            f"{some_of([name for name, _ in classes.most_common()])}; for example, {one} is the same as "
+            f"{other}. Keep each in one class."
+        )
+
+
+def _lost_in_decoding(dataset: Dataset, loaded: Mapping[SplitName, ImageSet]) -> Iterator[str]:
+    splits = [split for split in dataset.splits if split in loaded]
+    facts = np.concatenate([survey(dataset.splits[split]) for split in splits])
+    paths = [path for split in splits for path, _ in dataset.files(split)]
+    clipped = facts["lowest"] < 0
+    for kind, white in white_levels(facts[: dataset.count("train")]).items():
+        of_kind = facts["kind"] == kind.encode()
+        clipped |= of_kind & (facts["highest"] > white)
+        log.info("%s grey images have more than 8 bits. The value %g becomes white.", of_kind.sum(), white)
+    losses = {
+        "Values below 0, or above those of the training images, are clipped in": clipped,
+        "Only the first page or frame is used of": facts["frames"] > 1,
+    }
+    for loss, affected in losses.items():
+        if names := [Path(paths[at]).name for at in np.flatnonzero(affected)]:
+            yield f"{loss} {len(names):,} of the images: {some_of(names)}."
