@@ -58,3 +58,12 @@ def test_a_silent_server_fails_quickly(silent_url, tmp_path):
     with pytest.raises(MissingError, match="accepted the connection but did not answer"):
         download_file(f"{silent_url}/f", tmp_path / "f")
     assert time.monotonic() - started < 3
+
+
+@pytest.mark.parametrize("variable", ["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"])
+def test_offline_mode_tries_no_download(variable, server, tmp_path, monkeypatch):
+    server.files["/w"] = b"weights"
+    monkeypatch.setenv(variable, "1")
+    with pytest.raises(MissingError, match=f"{variable} is set"):
+        download_file(f"{server.url}/w", tmp_path / "w")
+    assert server.requests == []

@@ -57,6 +57,12 @@ WRITERS = {
     "torch": torch.save,
     "old torch": lambda state, path: torch.save(state, path, _use_new_zipfile_serialization=False),
     "wrapped": lambda state, path: torch.save(prefixed("_orig_mod.module.net.", state), path),
+    "Lightning": lambda state, path: torch.save(
+        {"epoch": 3, "state_dict": prefixed("model.", state) | {"loss.weight": torch.ones(9)}}, path
+    ),
+    "a backbone beside a head": lambda state, path: torch.save(
+        prefixed("model.backbone.", state) | {"model.head.bias": torch.ones(9)}, path
+    ),
     "official MoCo v3": lambda state, path: torch.save(official_moco(state), path),
     "SLCA's MoCo v3": lambda state, path: torch.save({"model": state}, path),
     "MAE with decoder": lambda state, path: torch.save(full_mae(state), path),
@@ -212,3 +218,25 @@ def test_options_beside_the_weights_change_the_fingerprint(state, tmp_path):
         replace(source, weights=replace(source.weights, blueprint=b)).fingerprint for b in blueprints
     )
     assert first == same != other
+
+
+def test_dinov2_with_registers_is_told_from_dinov2_without(tmp_path):
+    original = timm.create_model("vit_small_patch14_reg4_dinov2", img_size=28, num_classes=0).eval()
+    state = dict(original.state_dict())
+    # As Meta saves it: the class token has a position too, and there is a mask token.
+    state["pos_embed"] = torch.cat([torch.zeros(1, 1, 384), state["pos_embed"]], dim=1)
+    state |= {"register_tokens": state.pop("reg_token"), "mask_token": torch.zeros(1, 384)}
+    torch.save(state, tmp_path / "w.pth")
+    images = torch.randn(2, 3, 28, 28)
+    torch.testing.assert_close(load(tmp_path / "w.pth", 28)(images), original(images))
+    with pytest.raises(InputError, match="has 4 register tokens"):
+        load(f"vit_small_patch14_dinov2={tmp_path}/w.pth", 28)
+
+
+def test_damaged_weights_in_the_hubs_cache_are_named(state, tmp_path):
+    save_file(state, tmp_path / "w")
+    sound, blob = (tmp_path / "w").read_bytes(), tmp_path / "blobs"
+    blob.mkdir()
+    (blob := blob / hashlib.sha256(sound).hexdigest()).write_bytes(sound[:-8] + bytes(8))
+    with pytest.raises(InputError, match=r"damaged\. Delete that file"):
+        store.weights_digest(blob)

@@ -11,9 +11,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from clbench.data.dataset import warn_of_overlap
+import clbench
 from clbench.data.images import ImageSet
 from clbench.data.locate import locate_dataset
+from clbench.data.left_out import LeftOut
 from clbench.data.table import read_table
 from clbench.errors import InputError
 from support.data_images import generate, labelled, loaded, put, write_tree
@@ -77,13 +78,12 @@ def test_an_unlabelled_test_folder_is_left_out_with_a_warning(photos, tmp_path, 
     write_tree(tmp_path / "contest" / "train", PICTURES, NAMES)
     put(tmp_path / "contest" / "test" / "1.png", PICTURES[0].encoded)
     assert meaning(tmp_path / "contest") == meaning(photos)
-    assert "leaving out 'test'" in caplog.text
+    assert "(1): 'test/1.png'" in caplog.text
 
 
 def test_an_image_in_both_splits_warns(tmp_path, caplog):
     def check():
-        dataset = open_own(tmp_path)
-        warn_of_overlap(dataset.load("train", 8), dataset.load("test", 8))
+        clbench.check_data(data=tmp_path, backbone="tiny-resnet")
         return caplog.text
 
     write_class_folders(tmp_path, classes=2, per_class=2, test_per_class=1)
@@ -185,7 +185,7 @@ def test_bad_tables_are_explained(text, words, photos, tmp_path):
 def test_any_label_survives_any_dialect(tmp_path_factory, label, delimiter, quoting, encoding):
     image = put(tmp_path_factory.getbasetemp() / "dialects" / "a, b;c.png", "")
     text = as_csv([(image.name, label)], delimiter=delimiter, quoting=quoting)
-    assert read_table(put(image.with_name("list.csv"), text.encode(encoding))) == {
+    assert read_table(put(image.with_name("list.csv"), text.encode(encoding)), LeftOut()).files == {
         "train": [(str(image), label)]
     }
 
@@ -202,5 +202,5 @@ def test_a_split_column_is_known_by_its_content(tmp_path):
     for name in "abc":
         put(tmp_path / f"{name}.png", "")
     put(tmp_path / "list.csv", "path,label,partition\na.png,cat,train\nb.png,dog,Train\nc.png,cat,test")
-    parts = read_table(tmp_path / "list.csv")
+    parts = read_table(tmp_path / "list.csv", LeftOut()).files
     assert (len(parts["train"]), parts["test"]) == (2, [(str(tmp_path / "c.png"), "cat")])
