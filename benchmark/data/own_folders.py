@@ -121,14 +121,14 @@ def _question(root: Path, places: set[tuple[str, Parts]]) -> None:
         )
     inner = Counter(folder for _, folder in {(name, at[0]) for name, at in places if at})
     shared = sorted(folder for folder, count in inner.items() if count + (folder in classes) > 1)
-    hints = ("train", "test", "val")
-    if len(shared) > 1 and any(hint in name.lower() for name in classes for hint in hints):
-        if len(classes) <= MAX_SPLITS or set(map(str.lower, classes)) & {*held_out}:
-            raise InputError(
-                f"In {root}, the folders {some_of(classes)} hold {some_of(shared)}. If they are splits, name "
-                "them train and test, each with one folder for each class. If they are classes, use a CSV."
-            )
+    hinted = any(hint in name.lower() for name in classes for hint in ("train", "test", "val"))
+    named = [name for name in classes if name.lower() in SPLIT_OF]
+    if len(shared) > 1 and (named or (hinted and len(classes) <= MAX_SPLITS)):
+        raise InputError(
+            f"In {root}, the folders {some_of(classes)} hold {some_of(shared)}. If they are splits, name "
+            "them train and test, each with one folder for each class. If they are classes, use a CSV."
+        )
     if inner:
         _log.warning("Sub-folders count as part of their class, not as classes: %s.", some_of(sorted(inner)))
-    if named := [name for name in classes if name.lower() in SPLIT_OF]:
+    if named:
         _log.warning("%s is taken for a class, not a split.", some_of(named))

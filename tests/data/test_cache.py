@@ -3,6 +3,7 @@
 import hashlib
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -91,7 +92,8 @@ def test_a_set_reaches_a_worker_without_its_pixels(photos, mode):
 
 def test_changing_read_pixels_does_not_change_the_set(photos, mode):
     images = load(photos)
-    images.read([0])[0][:] = 0
+    with suppress(ValueError):  # A view of the cache is read-only.
+        images.read([0])[0][:] = 0
     assert images.read([0])[0].any()
 
 

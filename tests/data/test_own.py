@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 import clbench
 from clbench.data.images import ImageSet
-from clbench.data.locate import locate_dataset
 from clbench.data.left_out import LeftOut
+from clbench.data.locate import locate_dataset
 from clbench.data.table import read_table
 from clbench.errors import InputError
 from support.data_images import generate, labelled, loaded, put, write_tree

@@ -112,7 +112,7 @@ def submitted(lab, monkeypatch):
             write(lab.folder / name, f"#!/bin/sh\n{line}\n").chmod(0o755)
         lab.run("ncm", launcher="slurm", slurm=options, device=device)
         (script,), (task,) = (list((lab.out / "slurm").glob(f"7_*{end}")) for end in (".sh", ".pkl"))
-        return script.read_text(), pickle.loads(task.read_bytes()).function.order.workplace.device
+        return script.read_text(), pickle.loads(task.read_bytes()).function.request.device
 
     return submitted
 
