@@ -22,7 +22,7 @@ _FULL_SCALES = [2**bits - 1 for bits in (8, 10, 12, 14, 16)]
 
 def survey(split: Split) -> NDArray[np.void]:
     """For each file, the `_FACTS` that its 8-bit pixels no longer show. Only deep images are decoded."""
-    path = pack_path([split.identity, "survey"], split.stamp())
+    path = pack_path([split.identity, "survey"], split.stamp()).with_suffix(".survey")
     pack = cached_pack(path, lambda: converted(split, _facts, "Inspecting the files"))
     return np.frombuffer(b"".join(pack.content(row).data for row in range(len(pack.table))), _FACTS)
 

@@ -95,8 +95,8 @@ def _split_level(root: Path, images: list[Parts]) -> int | None:
     if len(within_train) > 1:
         raise InputError(
             f"In {root}, is train a split with the classes {some_of(within_train)}, or a class beside "
-            f"{some_of(sorted(outer - set(TRAIN_NAMES)))}? If a split, give --data that folder itself. If a "
-            "class, give it another name."
+            f"{some_of(sorted(outer - set(TRAIN_NAMES)))}? If a split, give --data that folder itself, or "
+            "put two splits side by side and name them train and test. If a class, give it another name."
         )
     return None
 

@@ -130,7 +130,7 @@ def exclusive(target: Path) -> Iterator[None]:
 def _built(path: Path, entries: Entries) -> Pack:
     if path.exists():
         _log.warning("The cache file %s is damaged, so it is made again.", path)
-    for outdated in path.parent.glob("*.pack"):
+    for outdated in path.parent.glob(f"*{path.suffix}"):
         outdated.unlink()
     remove_leftovers(path.parent)
     table, size = bytearray(), 0

@@ -95,7 +95,7 @@ def _find_table(table: Path, left_out: LeftOut) -> tuple[list[str], Rows]:
             if not (top and len(first := top[min(top)]) == 2 and is_image_name(first[0])):
                 continue
             line, titles = 0, ["path", "label"]
-        rows = {at: cells for at, cells in _rows(table, text, delimiter) if cells != titles}
+        rows = {at: cells for at, cells in _rows(table, text, delimiter, strict=True) if cells != titles}
         # Sorting a sheet can move its header below some of its rows.
         for at in [at for at in top if at < line and not _names_a_file(table, rows[at])]:
             left_out["lines above the header"].append(" ".join(rows.pop(at)).strip()[:60])
@@ -106,24 +106,24 @@ def _find_table(table: Path, left_out: LeftOut) -> tuple[list[str], Rows]:
     )
 
 
-def _rows(table: Path, text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    reader, line = (
-        csv.reader(
-            (found[0] for found in re.finditer(".*\n?", text)), delimiter=delimiter, skipinitialspace=True
-        ),
-        1,
-    )
+def _rows(table: Path, text: str, delimiter: str, *, strict: bool = False) -> Iterator[tuple[int, list[str]]]:
+    """`strict` refuses text after a closing quotation mark, but for spaces. It would join the cell."""
+    padding = re.compile(f'" +(?=[{delimiter}]|$)')
+    lines = (padding.sub('"', found[0]) for found in re.finditer(".*\n?", text))
+    reader, line = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict), 1
     try:
         for row in reader:
             # A cell may hold line breaks, but not the rows that follow it.
             swallowed = [rest for cell in row for rest in cell.split("\n")[1:]]
             if any(_names_a_file(table, rest.replace('"', "").split(delimiter)) for rest in swallowed):
-                raise csv.Error("a quotation mark opens a cell, and is not closed in that row")
+                raise csv.Error("its cell runs on into the next rows")
             if any(cells := [cell.strip(_INVISIBLE).strip() for cell in row]):
                 yield line, cells
             line = reader.line_num + 1
     except csv.Error as error:
-        raise InputError(f"Line {line} of {table}: {error}. Close or remove the quotation mark.") from None
+        raise InputError(
+            f"Line {line} of {table} has a stray quotation mark ({error}). Close or remove it."
+        ) from None
 
 
 def _names_a_file(table: Path, cells: list[str]) -> bool:

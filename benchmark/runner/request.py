@@ -21,7 +21,7 @@ from clbench.runner.environment import choose_device, now
 
 def listed(given: Any) -> list[Any]:
     """From one value, a list, or names joined by commas. A file's own name may hold a comma."""
-    items = []
+    items: list[Any] = []
     for item in given if isinstance(given, Sequence) and not isinstance(given, str) else [given]:
         if isinstance(item, str) and not any(map(os.path.exists, (item, item.partition("=")[2]))):
             items += filter(None, map(str.strip, item.split(",")))

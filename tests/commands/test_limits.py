@@ -55,7 +55,7 @@ SPOILERS = {
     "a dotted key in quotes": (metadata('"\\"".' * 40_000 + "a=1"), "too long"),
     "a large file": (metadata("#" * 300_000), "oversized"),
     "many labels": (many_labels, "oversized"),
-    "many test images": (result(test_counts=[10**8] * 10), "more than 500,000 test images"),
+    "many test images": (result(test_counts=[10**6] * 10), "more than 500,000 test images"),
     "many classes": (result(task_sizes=[10**12] * 10), "more than 50,000 classes"),
     "a long seed": (result(seed=10**4000), "seed"),
     "a large plug-in": (lambda entry: put(entry / "method.py", "a=1\n" * 10**6), "oversized"),
@@ -83,7 +83,7 @@ def test_an_entry_past_a_limit_fails_quickly_and_alone(kind, entry):
     spoil, words = SPOILERS[kind]
     spoil(entry)
     assert words in " ".join(within_limits(lambda: clbench.verify(entry))[0].problems)
-    assert set(clbench.leaderboard_frame(entry.parent).method) == {"linear", "linear-replay"}
+    assert set(clbench.leaderboard_frame(entry.parent).entry) == {"good"}
 
 
 @pytest.mark.parametrize("seeds", ["9" * 5000, range(10**9), 2**32], ids=["long", "many", "large"])

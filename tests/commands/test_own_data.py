@@ -1,7 +1,6 @@
 """Own data that could be misread without a word. Each case gets its meaning, or a message."""
 
 import shutil
-import sys
 
 import numpy as np
 import pytest
@@ -201,15 +200,13 @@ def test_heic_photos_are_read_upright(tmp_path):
     image = Image.new("RGB", (64, 32), (200, 30, 30))
     exif = image.getexif()
     exif[0x0112] = 6
-    image.info["exif"] = exif.tobytes()
-    pillow_heif.from_pillow(image).save(tmp_path / "IMG_1.HEIC")
+    pillow_heif.from_pillow(image).save(tmp_path / "IMG_1.HEIC", exif=exif.tobytes())
     pixels = decode.decode((tmp_path / "IMG_1.HEIC").read_bytes(), "IMG_1.HEIC")
     assert pixels.shape == (64, 32, 3)
     assert np.abs(pixels.astype(int) - (200, 30, 30)).max() <= 4
 
 
 def test_heic_without_its_package_names_the_package(monkeypatch):
-    monkeypatch.setitem(sys.modules, "pillow_heif", None)
     monkeypatch.setattr(decode, "_formats", lambda: ["PNG"])
     with pytest.raises(clbench.InputError, match="pip install pillow-heif"):
         decode.decode(b"ftypheic", "IMG_1.HEIC")

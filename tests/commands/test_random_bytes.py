@@ -98,4 +98,4 @@ def test_a_garbled_entry_stops_no_site(tmp_path):
         entry = Path(shutil.copytree(ENTRY, tmp_path / "bad", dirs_exist_ok=True))
         file = generator.choice(sorted(path for path in entry.rglob("*") if path.is_file()))
         file.write_bytes(garbled(file.read_bytes(), generator))
-        assert "linear-replay" in set(clbench.leaderboard_frame(tmp_path).method)
+        assert "good" in set(clbench.leaderboard_frame(tmp_path).entry)

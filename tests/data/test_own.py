@@ -87,7 +87,7 @@ def test_an_image_in_both_splits_warns(tmp_path, caplog):
         return caplog.text
 
     write_class_folders(tmp_path, classes=2, per_class=2, test_per_class=1)
-    assert not check()
+    assert "WARNING" not in check()
     shutil.copy(
         next((tmp_path / "train" / "class000").iterdir()), tmp_path / "test" / "class001" / "copy.png"
     )

@@ -13,7 +13,7 @@ from support.datasets import write_class_folders
 from support.runs import Lab
 
 KINDS = [
-    "cache/images/**/*.pack",
+    "cache/images/*/*",
     "cache/features/**/*.safetensors",
     "runs/**/after-task-*",
     "runs/**/task-*-fit-*",
