@@ -12,7 +12,7 @@ from clbench.inspection.contact_sheet import write_contact_sheet
 from clbench.progress import show_messages
 from clbench.protocol.benchmark import Benchmark
 from clbench.runner.account import account_of
-from clbench.runner.request import RunRequest
+from clbench.runner.request import RunRequest, listed
 from clbench.runner.resolve import setups_of
 from clbench.runner.setup import Setup, with_probes
 
@@ -75,8 +75,13 @@ def fetch_data(
     """Download and decode all that a run would need, so that the run itself needs no network.
 
     With `allow_custom`, a failed download may fall back on a copy with another split, whose runs are custom.
+    Given only a `backbone`, it fetches those weights.
     """
     request = RunRequest.among(locals())
+    if backbone and not (suite or benchmark):
+        show_messages()
+        located = [locate_backbone(str(name), download=True) for name in listed(backbone)]
+        return [Resource("weights", source.info.name, "ready", source.location) for source in located]
     setups = with_probes(setups_of(request))
     return _survey(setups, request.data_folder, download=True, allow_custom=allow_custom)
 

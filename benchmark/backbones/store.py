@@ -91,7 +91,7 @@ def hub_file(info: BackboneInfo, repo: str, names: Sequence[str], *, download: b
 def _not_here(info: BackboneInfo) -> str:
     return (
         f"The weights of {info.name} are not on this machine. "
-        f"Get them with `clbench data fetch --benchmark BENCHMARK --backbone {info.name}`."
+        f"Get them with `clbench data fetch --backbone {info.name}`."
     )
 
 
@@ -105,7 +105,7 @@ def _copy_advice(info: BackboneInfo, repo: str, name: str) -> str:
     else:
         by_hand = f"save the files of https://huggingface.co/{repo} in a folder and pass --backbone FOLDER"
     return (
-        f"On a machine with access, run `clbench data fetch --benchmark BENCHMARK --backbone {info.name}` "
+        f"On a machine with access, run `clbench data fetch --backbone {info.name}` "
         f"and copy models--{repo.replace('/', '--')} from its Hub cache into {constants.HF_HUB_CACHE}; "
         f"or {by_hand}."
     )
