@@ -200,7 +200,9 @@ def test_heic_photos_are_read_upright(tmp_path):
     image = Image.new("RGB", (64, 32), (200, 30, 30))
     exif = image.getexif()
     exif[0x0112] = 6
-    pillow_heif.from_pillow(image).save(tmp_path / "IMG_1.HEIC", exif=exif.tobytes())
+    # Only the plug-in stores the turn in the container, as an iPhone does.
+    pillow_heif.register_heif_opener()
+    image.save(tmp_path / "IMG_1.HEIC", exif=exif.tobytes())
     pixels = decode.decode((tmp_path / "IMG_1.HEIC").read_bytes(), "IMG_1.HEIC")
     assert pixels.shape == (64, 32, 3)
     assert np.abs(pixels.astype(int) - (200, 30, 30)).max() <= 4

@@ -4,6 +4,7 @@ import shutil
 import pytest
 
 import clbench
+from clbench.results.identity import run_id
 from support.runs import Lab, write
 
 HOSTILE = "</script><img src=x onerror=alert(1)>{{ 7 * 7 }}\"'"
@@ -16,7 +17,8 @@ def filled(tmp_path_factory):
     lab.report = lab.run("slca,ncm,replay,joint", seeds="1993,1996", reference=True)
     lab.run("ncm", backbone="tiny-vit")
     lab.run("ncm", benchmark="digits-cil-5", backbone="tiny-resnet", limit=3)
-    renamed = lab.report.results[0].model_copy(update={"method": HOSTILE, "id": "other", "notes": [HOSTILE]})
+    renamed = lab.report.results[0].model_copy(update={"method": HOSTILE, "notes": [HOSTILE]})
+    renamed = renamed.model_copy(update={"id": run_id(renamed)})
     write(lab.out / "other" / "result.json", renamed.model_dump_json())
     lab.analysis = clbench.analyze("ncm", benchmark=lab.benchmark, out=lab.out).page
     lab.for_pretraining()

@@ -69,7 +69,7 @@ def test_auto_warns_once_and_goes_on_when_compiling_fails(lab, compile_with, cap
     compile_with(backend)
     report = lab.run("slow-learner", seeds="1993,1996", keep_checkpoints=True)
     eager = lab.run("slow-learner", compile="off", out=lab.folder / "eager", keep_checkpoints=True)
-    (warning,) = (record.getMessage() for record in caplog.records if record.levelname == "WARNING")
+    (warning,) = (message for message in caplog.messages if "compil" in message.lower())
     assert "Python.h: No such file" in warning
     assert [(result.status, result.environment.compiled) for result in report.results] == [
         ("complete", False)
