@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from clbench.api.leaderboard import build_leaderboard, export_table, leaderboard_frame
     from clbench.api.listing import list_add_ons, list_backbones, list_benchmarks, list_methods, list_suites
     from clbench.api.new_method import new_method
+    from clbench.api.predict import Prediction, Predictions, load, predict
     from clbench.api.run import Report, run
     from clbench.api.status import status
     from clbench.api.submit import submit
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
     from clbench.learning.rate_sweep import RateSweep
     from clbench.learning.task import Task
     from clbench.learning.views import View
+    from clbench.models.model import Model
     from clbench.protocol.access import Sees, StartsFrom
     from clbench.protocol.benchmark import Benchmark
     from clbench.protocol.settings import Recipe, ScratchRecipe, Settings, Training, from_recipe
@@ -45,6 +47,7 @@ _MODULES = {
     "api.leaderboard": ["build_leaderboard", "export_table", "leaderboard_frame"],
     "api.listing": ["list_add_ons", "list_backbones", "list_benchmarks", "list_methods", "list_suites"],
     "api.new_method": ["new_method"],
+    "api.predict": ["Prediction", "Predictions", "load", "predict"],
     "api.run": ["Report", "run"],
     "api.status": ["status"],
     "api.submit": ["submit"],
@@ -63,6 +66,7 @@ _MODULES = {
     "learning.rate_sweep": ["RateSweep"],
     "learning.task": ["Task"],
     "learning.views": ["View"],
+    "models.model": ["Model"],
     "protocol.access": ["Sees", "StartsFrom"],
     "protocol.benchmark": ["Benchmark"],
     "protocol.settings": ["Recipe", "ScratchRecipe", "Settings", "Training", "from_recipe"],

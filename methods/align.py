@@ -98,7 +98,8 @@ def Aligned(base: type[Method]) -> type[Method]:
 
     class AlignedMethod(Method):
         needs, sees, starts_from = base.needs, base.sees, base.starts_from
-        data_parallel = base.data_parallel
+        data_parallel, merges_classes = base.data_parallel, base.merges_classes
+        learns_single_classes = True
 
         class Config(base.Config):  # type: ignore[name-defined]
             align: Alignment = Alignment()
@@ -127,7 +128,10 @@ def Aligned(base: type[Method]) -> type[Method]:
             self.learner.learn(task)
             self.embed = self.learner.embed
             features, labels = task.features()
-            self.gaussians.extend([features[labels == label] for label in task.classes])
+            for label in task.revisited:
+                self.gaussians.merge(label, features[labels == label])
+            if task.classes:
+                self.gaussians.extend([features[labels == label] for label in task.classes])
             # Every alignment starts from the unaligned head, and never feeds later training.
             self.head.assign(*self.learner.head.as_linear(), self.learner.head.task_sizes)
             if task.index > 0:

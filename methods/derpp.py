@@ -10,7 +10,7 @@ from clbench.methods.replay import Replay, ReplayRecipe
 
 
 class DERPlusPlus(Replay):
-    data_parallel = True
+    data_parallel = merges_classes = True
 
     class Config(ReplayRecipe):
         logit_weight: float = from_recipe(0.1, ge=0)

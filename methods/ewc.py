@@ -10,7 +10,7 @@ from clbench.methods.slow_learner import SlowLearner
 
 
 class EWC(SlowLearner):
-    data_parallel = True
+    data_parallel = merges_classes = True
 
     class Config(Recipe):
         strength: float = from_recipe(10.0, ge=0)
@@ -27,7 +27,7 @@ class EWC(SlowLearner):
 
     def learn(self, task: Task) -> None:
         anchors = [parameter.detach().clone() for parameter in self.backbone.parameters()]
-        self.head.grow(len(task.classes))
+        self.head.grow(len(task.classes), train_old=bool(task.revisited))
         fit(task, partial(self.anchored_loss, anchors) if task.index else self.loss, self.parameter_groups())
         self.fisher = self.config.fisher_decay * self.fisher + self.empirical_fisher(task)
 

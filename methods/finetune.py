@@ -9,7 +9,7 @@ from clbench.methods.objectives import Objective, ObjectiveRecipe
 
 
 class Finetune(Method):
-    data_parallel = True
+    data_parallel = merges_classes = True
 
     class Config(ObjectiveRecipe):
         lr: float = from_recipe(0.005, gt=0)
@@ -23,11 +23,11 @@ class Finetune(Method):
         self.objective = Objective(backbone, config)
 
     def learn(self, task: Task) -> None:
-        self.head.grow(len(task.classes), train_old=self.config.logits == "seen")
+        self.head.grow(len(task.classes), train_old=self.config.logits == "seen" or bool(task.revisited))
         fit(task, self.loss, self.parameter_groups())
 
     def loss(self, batch: Batch) -> Tensor:
-        first = batch.classes.start if self.config.logits == "task" else 0
+        first = batch.classes.start if self.config.logits == "task" and not batch.revisited else 0
         return self.objective(self.backbone, self.head, batch, first)
 
     def parameter_groups(self) -> list[dict[str, Any]]:

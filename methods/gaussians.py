@@ -23,20 +23,34 @@ class ClassGaussians(nn.Module):
         self.register_buffer("means", torch.empty(0, features))
         self.register_buffer("factors", torch.empty(0, features))
         self.ranks: list[int] = []
+        self.counts: dict[int, int] = {}
 
     def extend(self, classes: list[Tensor]) -> None:
         """Add one Gaussian for each tensor of features."""
         # On the CPU, because not every device has float64.
         exact = [features.cpu().double() for features in classes]
-        factors = [self._factor(features) for features in exact]
+        self.counts |= {label: len(features) for label, features in enumerate(exact, len(self.ranks))}
+        factors = [self._factor(each - each.mean(dim=0), len(each)) for each in exact]
         means = torch.stack([features.mean(dim=0) for features in exact])
         self.means = torch.cat([self.means, means.float().to(self.means.device)])
         self.factors = torch.cat([self.factors, torch.cat(factors).float().to(self.factors.device)])
         self.ranks += [len(factor) for factor in factors]
 
-    def _factor(self, features: Tensor) -> Tensor:
-        count = len(features)
-        centred = (features - features.mean(dim=0)) / math.sqrt(max(count - 1, 1))
+    def merge(self, label: int, features: Tensor) -> None:
+        """Make a class's Gaussian that of its earlier features and these together."""
+        factors, new = list(self.factors.split(self.ranks)), features.cpu().double()
+        known, mean = self.counts.get(label, self.ranks[label] + 1), self.means[label].cpu().double()
+        self.counts[label] = count = known + len(new)
+        shift = new.mean(dim=0) - mean
+        # The scatter of the union is that within each part, plus that between their means.
+        within = factors[label].cpu().double() * math.sqrt(known - 1), new - new.mean(dim=0)
+        between = shift[None] * math.sqrt(known * len(new) / count)
+        factors[label] = self._factor(torch.cat([*within, between]), count).float().to(self.factors.device)
+        self.means[label] = (mean + shift * len(new) / count).float().to(self.means.device)
+        self.factors, self.ranks = torch.cat(factors), list(map(len, factors))
+
+    def _factor(self, deviations: Tensor, count: int) -> Tensor:
+        centred = deviations / math.sqrt(max(count - 1, 1))
         if self.diagonal:
             return centred.norm(dim=0, keepdim=True)
         _, spreads, directions = torch.linalg.svd(centred, full_matrices=False)

@@ -1,5 +1,6 @@
 """Loss terms that several methods share."""
 
+import torch
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -9,6 +10,10 @@ from clbench import Batch
 def task_cross_entropy(logits: Tensor, batch: Batch) -> Tensor:
     """Cross-entropy over the current task's logits only, so that it cannot push earlier classes down."""
     start = batch.classes.start
+    if batch.revisited:
+        absent = torch.ones(logits.shape[1], dtype=torch.bool)
+        absent[[*batch.revisited, *batch.classes]] = False
+        return F.cross_entropy(logits.masked_fill(batch.to_device(absent), -torch.inf), batch.labels)
     return F.cross_entropy(logits[:, start:], batch.labels - start)
 
 

@@ -12,7 +12,7 @@ from clbench.methods.slow_learner import SlowLearner
 
 
 class LwF(SlowLearner):
-    data_parallel = True
+    data_parallel = merges_classes = True
 
     class Config(Recipe):
         distill_weight: float = from_recipe(1.0, ge=0)
@@ -21,7 +21,7 @@ class LwF(SlowLearner):
     def learn(self, task: Task) -> None:
         # The teacher is the model as the last task left it, so it adds nothing to the carried state.
         loss = partial(self.distilled_loss, deepcopy(self).eval()) if task.index else self.loss
-        self.head.grow(len(task.classes))
+        self.head.grow(len(task.classes), train_old=bool(task.revisited))
         fit(task, loss, self.parameter_groups())
 
     def distilled_loss(self, teacher: Method, batch: Batch) -> Tensor:

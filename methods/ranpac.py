@@ -26,6 +26,8 @@ class Adapted(nn.Module):
 
 
 class RanPAC(Method):
+    merges_classes = learns_single_classes = True
+
     class Config(Training):
         schedule: Literal["constant", "step", "cosine"] = "cosine"
         fresh_norm: bool = False

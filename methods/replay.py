@@ -17,7 +17,7 @@ class ReplayRecipe(RehearsalRecipe):
 
 
 class Replay(Rehearsal):
-    data_parallel = True
+    data_parallel = merges_classes = True
     Config = ReplayRecipe
 
     def learn(self, task: Task) -> None:

@@ -11,11 +11,11 @@ from clbench.methods.losses import task_cross_entropy
 class SlowLearner(Method):
     """Also the base of most other methods, which replace `loss` or add to `learn`."""
 
-    data_parallel = True
+    data_parallel = merges_classes = True
     Config: ClassVar[type[Settings]] = Recipe
 
     def learn(self, task: Task) -> None:
-        self.head.grow(len(task.classes))
+        self.head.grow(len(task.classes), train_old=bool(task.revisited))
         fit(task, self.loss, self.parameter_groups())
 
     def loss(self, batch: Batch) -> Tensor:

@@ -2,10 +2,19 @@
 
 import tempfile
 from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from clbench.errors import InputError, Problems
-from clbench.inspection.conformance import BENCHMARK, PRETRAINING, SMALL_SETTINGS, Finding, Inspection
+from clbench.inspection.conformance import (
+    BENCHMARK,
+    PRETRAINING,
+    REBUILT,
+    SMALL_SETTINGS,
+    Finding,
+    Inspection,
+)
 from clbench.learning.method import Need
 from clbench.learning.randomness import globals_restored
 from clbench.plugins.loader import LoadedMethod, MethodName
@@ -27,9 +36,24 @@ def check(
     if len(loaded) > 1:
         raise InputError("Check one method at a time.")
     given = _small_settings(loaded[0]) | dict(settings or {})
-    backbone = backbone or ("tiny-vit" if Need.VIT in loaded[0].cls.needs else "tiny-resnet")
+    needs_vit = Need.VIT in loaded[0].cls.needs
+    findings = _findings(method, loaded[0], given, backbone or ("tiny-vit" if needs_vit else "tiny-resnet"))
+    if backbone or needs_vit or loaded[0].built_in or any(found.outcome != "passed" for found in findings):
+        return findings
+    # Many methods add their adapters only to a ViT. One that cannot run on a ViT at all breaks no rule.
+    with suppress(InputError):
+        for found in _findings(method, loaded[0], given, "tiny-vit"):
+            if (found.rule, found.outcome) == (REBUILT, "failed"):
+                found = replace(found, advice=f"With --backbone tiny-vit: {found.advice}")
+                return [found if other.rule == REBUILT else other for other in findings]
+    return findings
+
+
+def _findings(
+    method: MethodName, loaded: LoadedMethod, given: dict[str, Any], backbone: str
+) -> list[Finding]:
     with tempfile.TemporaryDirectory() as folder, globals_restored(), quiet():
-        benchmark = PRETRAINING if Need.BUDGET in loaded[0].cls.needs else BENCHMARK
+        benchmark = PRETRAINING if Need.BUDGET in loaded.cls.needs else BENCHMARK
         request = RunRequest(method, benchmark=benchmark, backbone=backbone, out=folder, device="cpu")
         plan = prepare(request, [given])
         plan.add_all(plan.setups[0], [(plan.methods[0], given)], benchmark.seeds[0])

@@ -8,6 +8,7 @@ from typing import Any
 from clbench import files
 from clbench.api.command import command
 from clbench.errors import Problems
+from clbench.learning.method import Need
 from clbench.plugins.loader import LoadedMethod, MethodName
 from clbench.progress import show_messages
 from clbench.protocol.benchmark import Benchmark
@@ -103,7 +104,7 @@ def _subject(request: RunRequest, searched: list[str], first_tasks: int | None) 
     problems, setups = Problems(), []
     loaded = load_methods(request.method, problems)
     with problems.gathering():
-        setups = setups_of(request)
+        setups = setups_of(request, any(Need.VIT in method.cls.needs for method in loaded))
     if len(loaded) > 1 or len(setups) > 1:
         problems.append(
             "Tune one method on one benchmark at a time: give one --method, --benchmark and --backbone."
@@ -113,10 +114,12 @@ def _subject(request: RunRequest, searched: list[str], first_tasks: int | None) 
     if setups and first_tasks is not None:
         if setups[0].benchmark.stages:
             problems.append("Pretraining has no first tasks. To shorten a trial, use --override budgets=N.")
-        elif not 1 <= first_tasks <= setups[0].benchmark.tasks:
-            problems.append(
-                f"--first-tasks must be from 1 to {setups[0].benchmark.tasks}, not {first_tasks}."
-            )
+        elif (
+            not 1
+            <= first_tasks
+            <= (count := setups[0].benchmark.tasks + bool(setups[0].benchmark.base_classes))
+        ):
+            problems.append(f"--first-tasks must be from 1 to {count}, not {first_tasks}.")
     problems.raise_any()
     return loaded[0], setups[0]
 

@@ -42,6 +42,11 @@ class ComputeMode:
     def name(self) -> str:
         return _NAMES[self.dtype]
 
+    def follow(self, device: torch.device) -> None:
+        """For a model that its user has moved. Half precision was chosen for the old device."""
+        if device.type != self.device_type:
+            self.device_type, self.dtype = device.type, None
+
     def autocast(self) -> AbstractContextManager[Any]:
         return nullcontext() if self.dtype is None else torch.autocast(self.device_type, self.dtype)
 

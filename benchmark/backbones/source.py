@@ -41,6 +41,8 @@ class BackboneSource:
     mean: Triple
     std: Triple
     image_size: int
+    known_fingerprint: str = ""
+    """Of weights that are not at hand, because a saved model has taken their place."""
 
     @cached_property
     def is_vit(self) -> bool:
@@ -48,6 +50,8 @@ class BackboneSource:
 
     @cached_property
     def fingerprint(self) -> str:
+        if self.known_fingerprint:
+            return self.known_fingerprint
         if self.weights:
             # A configuration file beside the weights can make them compute something else.
             digest, options = weights_digest(self.weights.path), dict(self.weights.blueprint.options)

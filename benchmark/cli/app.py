@@ -14,7 +14,7 @@ from typing import Annotated, Any
 import typer
 
 from clbench.api.command import typed_as
-from clbench.cli import data, entries, leaderboard, listing, methods, run, status
+from clbench.cli import data, entries, leaderboard, listing, methods, predict, run, status
 from clbench.cli.options import ReportingRepeats
 from clbench.errors import InputError, RunError
 from clbench.interrupts import Terminated
@@ -69,6 +69,7 @@ def _root(
 
 _COMMANDS: list[tuple[typer.Typer, str, Callable[..., None]]] = [
     (app, "run", run.run),
+    (app, "predict", predict.predict),
     (app, "status", status.status),
     (app, "list", listing.list_),
     (app, "leaderboard", leaderboard.leaderboard),

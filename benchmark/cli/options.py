@@ -15,12 +15,11 @@ log = logging.getLogger(__name__)
 
 _WHAT, _CUSTOM, _WHERE = "What to run", "Changes that make a run custom", "Where and how"
 
-Methods = Annotated[
-    list[str],
-    Option(
-        "--method", metavar="NAME[,...]", help="Names, FILE.py[:Class], or NAME+align.", rich_help_panel=_WHAT
-    ),
-]
+_METHODS = Option(
+    "--method", metavar="NAME[,...]", help="Names, FILE.py[:Class], or NAME+align.", rich_help_panel=_WHAT
+)
+Methods = Annotated[list[str], _METHODS]
+OptionalMethods = Annotated[list[str] | None, _METHODS]
 OneMethod = Annotated[
     str,
     Option("--method", metavar="NAME", help="A name, FILE.py[:Class], or NAME+align.", rich_help_panel=_WHAT),
@@ -49,6 +48,22 @@ Seed = Annotated[int | None, Option(help="Instead of the benchmark's first seed.
 Settings = Annotated[
     list[str] | None,
     Option("--set", metavar="KEY=VALUE", help="A method's setting, such as epochs=5.", rich_help_panel=_WHAT),
+]
+Grid = Annotated[
+    list[str] | None,
+    Option(metavar="KEY=A,B", help="One run for each value. Repeat it for more keys.", rich_help_panel=_WHAT),
+]
+ContinueFrom = Annotated[
+    Path | None,
+    Option(metavar="RUN", help="Let that run's model learn --data as its next task.", rich_help_panel=_WHAT),
+]
+SaveModel = Annotated[
+    bool | None,
+    Option(
+        "--save-model/--no-save-model",
+        help="Keep the trained model. Default: with --data.",
+        rich_help_panel=_WHERE,
+    ),
 ]
 Overrides = Annotated[
     list[str] | None,
@@ -103,7 +118,13 @@ Compile = Annotated[
     str, Option(metavar="auto|on|off", help="auto compiles long runs on CUDA.", rich_help_panel=_SPEED)
 ]
 
-_PAIRS = {"settings": "--set", "overrides": "--override", "search": "--search", "slurm": "--slurm"}
+_PAIRS = {
+    "settings": "--set",
+    "overrides": "--override",
+    "search": "--search",
+    "grid": "--grid",
+    "slurm": "--slurm",
+}
 
 
 class ReportingRepeats(TyperCommand):

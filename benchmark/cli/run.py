@@ -10,7 +10,7 @@ from clbench.cli import options
 
 
 def run(
-    method: options.Methods,
+    method: options.OptionalMethods = None,
     suite: options.Suite = None,
     benchmark: options.Benchmark = None,
     data: options.Data = None,
@@ -21,6 +21,9 @@ def run(
     ] = None,
     seeds: options.Seeds = None,
     settings: options.Settings = None,
+    grid: options.Grid = None,
+    continue_from: options.ContinueFrom = None,
+    save_model: options.SaveModel = None,
     overrides: options.Overrides = None,
     limit: options.Limit = None,
     data_root: options.DataRoot = None,

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, NamedTuple
 
@@ -44,6 +44,8 @@ class Dataset:
     streamed: bool = False
     split_source: str = ""
     """Of own data: the folders or the column that gave the split, if any did."""
+    known_whites: Whites = field(default_factory=dict)
+    """Those of the model that goes on to learn these images."""
 
     def load(self, split: SplitName, max_side: int) -> ImageSet:
         """The split's images, with no shorter side above `max_side`."""
@@ -84,13 +86,13 @@ class Dataset:
         return tuple(sentence for sentence in found if sentence)
 
     @cached_property
-    def _whites(self) -> Whites:
+    def whites(self) -> Whites:
         """From the training images, so that both splits are scaled alike and tuning reads no test image."""
-        return white_levels(survey(self.splits["train"])) if self.is_own else {}
+        return {**white_levels(survey(self.splits["train"])), **self.known_whites} if self.is_own else {}
 
     def _load(self, split: SplitName, max_side: int, title: str) -> ImageSet:
         load = load_streamed if self.streamed else load_decoded
-        images = load(self.splits[split], max_side, title, self._whites)
+        images = load(self.splits[split], max_side, title, self.whites)
         if not len(images):
             raise InputError(f"The {split} split of {self.location} has no images. Add them, or remove it.")
         known = None if self.is_own else KNOWN_IMAGES.get((self.name, split, len(images)))

@@ -32,7 +32,11 @@ def decode(encoded: bytes, name: str, whites: Mapping[str, float] | None = None)
     image = open_image(encoded, name)
     with _blame(name):
         image.load()
-        return np.array(_as_rgb(_upright(image), whites or {}))
+        return as_pixels(image, whites or {})
+
+
+def as_pixels(image: Image.Image, whites: Mapping[str, float]) -> Pixels:
+    return np.array(_as_rgb(_upright(image), whites))
 
 
 def shrink(pixels: Pixels, max_side: int) -> Pixels:

@@ -3,6 +3,7 @@
 import logging
 import os
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 
 from clbench.data.classes import some_of
@@ -22,7 +23,8 @@ TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
 _log = logging.getLogger(__name__)
 
 
-def own_dataset(path: Path) -> Dataset:
+def own_dataset(path: Path, known: Sequence[str] = ()) -> Dataset:
+    """`known` are the classes of a model that goes on to learn these images. They keep their labels."""
     path = path.parent.resolve() / path.name if path.is_file() else path.resolve()
     if not path.exists():
         raise InputError(f"{path} does not exist. Give a folder of class folders, or a CSV file.")
@@ -32,15 +34,16 @@ def own_dataset(path: Path) -> Dataset:
         )
     left_out = LeftOut()
     try:
-        return _dataset(path, (read_folders if path.is_dir() else read_table)(path, left_out))
+        return _dataset(path, (read_folders if path.is_dir() else read_table)(path, left_out), known)
     finally:
         # Also before an error, of which it is often the cause.
         left_out.report()
 
 
-def _dataset(path: Path, listing: Listing) -> Dataset:
+def _dataset(path: Path, listing: Listing, known: Sequence[str]) -> Dataset:
     parts = listing.files
-    names = sorted({name for _, name in parts["train"]})
+    trained = {name for _, name in parts["train"]}
+    names = [*known, *sorted(trained - set(known))]
     if len(names) < 2:
         raise InputError(
             f"{path} has only the class {some_of(names)}, and at least two are needed. "
@@ -53,7 +56,7 @@ def _dataset(path: Path, listing: Listing) -> Dataset:
                 f"In {path}, there are test images but no training images of {some_of(untrained)}. "
                 "Add some, or spell the class the same way in both."
             )
-        if untested := sorted(set(names) - tested):
+        if untested := sorted(trained - tested):
             _log.warning("In %s, there are no test images of %s.", path, some_of(untested))
     spellings = Counter(name.casefold().strip() for name in names)
     if twins := [name for name in names if spellings[name.casefold().strip()] > 1]:

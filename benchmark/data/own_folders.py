@@ -55,6 +55,10 @@ def read_folders(root: Path, left_out: LeftOut) -> Listing:
     return listing
 
 
+def images_below(root: Path, left_out: LeftOut) -> list[str]:
+    return [str(root.joinpath(*parts)) for parts in _walk(str(root), (), frozenset(), left_out) if parts[-1]]
+
+
 def _walk(folder: str, parts: Parts, ancestors: frozenset[str], left_out: LeftOut) -> Iterator[Parts]:
     """All images, and all folders with an empty name appended. Links are followed, but not in circles."""
     if (real := os.path.realpath(folder)) in ancestors:

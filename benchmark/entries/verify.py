@@ -72,7 +72,7 @@ def _verify(found: Verification) -> None:
         benchmark = _benchmark_of(result, registered)
         unpinned = not (benchmark and is_pinned(result, benchmark))
         found.results[path] = result.with_origin(
-            Origin(found.name, "rerun" if rerun else "rescored", unpinned)
+            Origin(found.name, "rerun" if rerun else "rescored", unpinned, folder=path.parent)
         )
         found.problems += [f"{path}: {fault}." for fault in faults_of(result, path.parent, benchmark)]
         if unpinned:

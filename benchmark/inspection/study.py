@@ -9,14 +9,15 @@ from torch import Tensor
 from clbench.data.images import ImageSet
 from clbench.inspection.representations import linear_cka, probe_accuracy
 from clbench.learning.checkpoints import task_checkpoint
+from clbench.learning.method_state import MethodState
 from clbench.learning.passes import inference_batch_size
-from clbench.learning.state import digest, load_tree, restore
+from clbench.learning.state import digest, load_tree
 from clbench.learning.transforms import Transform
 from clbench.progress import progress_bar
 from clbench.results.analysis import Study, Trajectory
 from clbench.results.metrics import pooled_curve
 from clbench.results.store import read_result
-from clbench.runner.loop import build_method
+from clbench.runner.loop import build_with_weights
 from clbench.runner.setup import VALIDATION_SHARE
 from clbench.runner.spec import RunSpec
 
@@ -66,8 +67,9 @@ def _embeds(spec: RunSpec, device: torch.device) -> Iterator[Embed]:
     stages = len(spec.tasks)
     with progress_bar(f"Probing {spec.method.name}", stages) as advance:
         for stage in range(stages):
-            method = build_method(spec).to(device)
-            restore(method, load_tree(task_checkpoint(spec.checkpoint_folder, stage))["method"], device)
+            method, loaded = build_with_weights(spec)
+            saved = load_tree(task_checkpoint(spec.checkpoint_folder, stage))["method"]
+            MethodState(method.to(device), loaded).restore(saved, device)
             yield method.eval().embed
             advance(1)
 

@@ -25,6 +25,8 @@ class LabelledBatch:
     """Places in the order of arrival, so they index the logits."""
     classes: range
     """The classes of the current task."""
+    revisited: tuple[int, ...] = ()
+    """The earlier classes of which the current task brings new images."""
     step: int = 0
     steps: int = 1
     """In `fit`, the steps taken so far and in all."""
@@ -118,6 +120,7 @@ def make_batch(
         images=images,
         labels=to_device(contents.labels.astype(np.int64), transform.device),
         classes=context.classes,
+        revisited=context.revisited,
         gathered_digests=contents.digests,
         _context=context,
         _position=position,

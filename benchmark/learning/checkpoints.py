@@ -14,7 +14,7 @@ from safetensors import SafetensorError
 
 from clbench.errors import InputError, RunError
 from clbench.learning import distributed
-from clbench.learning.state import load_tree, save_tree
+from clbench.learning.state import FORMAT_VERSION, load_tree, save_tree
 
 _KEEP_MARK = "keep"
 _MAX_STEPS = 2**32  # A larger count is damage.
@@ -108,7 +108,7 @@ class Checkpoints:
 
     def _save(self, path: Path, content: dict[str, Any]) -> None:
         if distributed.is_main():
-            save_tree(path, content)
+            save_tree(path, content, FORMAT_VERSION)
         self._last_save = time.monotonic()
 
 

@@ -13,6 +13,7 @@ from clbench.learning.device_images import ResidentImages
 from clbench.learning.frozen import FeatureCache
 from clbench.learning.journal import Journal
 from clbench.learning.meter import Meter
+from clbench.learning.method_state import MethodState
 from clbench.learning.transforms import Transform
 
 
@@ -29,9 +30,13 @@ class Offers:
 @dataclass
 class TaskContext:
     method: Classifier
+    state: MethodState
     seed: int
     index: int
+    count: int
     classes: range
+    class_names: Sequence[str]
+    revisited: tuple[int, ...]
     transform: Transform
     meter: Meter
     checkpoints: Checkpoints

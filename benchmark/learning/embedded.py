@@ -78,7 +78,12 @@ class EmbeddedTask:
     def _as_batch(self, features: Tensor, labels: Indices, position: Position) -> FeatureBatch:
         on_device, share = to_device(labels, self.device), Share.of_all(len(labels))
         return FeatureBatch(
-            features=features, labels=on_device, classes=self.classes, _position=position, _share=share
+            features=features,
+            labels=on_device,
+            classes=self.classes,
+            revisited=self._context.revisited,
+            _position=position,
+            _share=share,
         )
 
 

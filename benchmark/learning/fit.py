@@ -24,7 +24,6 @@ from clbench.learning.meter import FlopRate
 from clbench.learning.optimizers import rate_factor
 from clbench.learning.randomness import seed_globals
 from clbench.learning.shares import Share, shares_of
-from clbench.learning.state import capture, restore
 from clbench.learning.stepping import Loss, Stepper
 from clbench.learning.task import Task
 from clbench.progress import progress_bar
@@ -182,7 +181,7 @@ class _Loop:
         with self.context.meter.phase("saving"):
             content = {
                 "step": self.step,
-                "method": capture(self.context.method),
+                "method": self.context.state.capture(),
                 "loose": self.loose,
                 "stepper": self.stepper.state() if self.step < self.total else None,
                 "meter": self.context.meter.state(),
@@ -194,7 +193,7 @@ class _Loop:
         saved = self.context.checkpoints.load_fit(self.task.index, self.call)
         if saved is None:
             return
-        restore(self.context.method, saved["method"], self.task.device)
+        self.context.state.restore(saved["method"], self.task.device, within_learn=True)
         with torch.no_grad():
             for parameter, value in zip(self.loose, saved["loose"], strict=True):
                 parameter.copy_(value)

@@ -37,7 +37,8 @@ class LinearHead(nn.Module):
         new_weight = nn.init.trunc_normal_(torch.empty(classes, self.weight.shape[1]), std=0.02)
         weight = torch.cat([self.frozen_weight, self.weight, new_weight.to(self.weight)])
         bias = torch.cat([self.frozen_bias, self.bias, self.bias.new_zeros(classes)])
-        self.assign(weight, bias, [*self.task_sizes, classes], frozen=0 if train_old else len(bias) - classes)
+        sizes = [*self.task_sizes, classes] if classes else self.task_sizes
+        self.assign(weight, bias, sizes, frozen=0 if train_old else len(bias) - classes)
 
     def assign(self, weight: Tensor, bias: Tensor, task_sizes: Sequence[int], *, frozen: int = 0) -> None:
         """Become a copy of these rows, of which the first `frozen` do not train."""

@@ -44,12 +44,14 @@ class Counts:
     inference_images: int = 0
     flops: float = 0
     eval_flops: float = 0
+    prediction_flops: float = 0
     state_bytes: int = 0
+    backbone_bytes: int = 0
     memory_images: int = 0
     peak_memory_bytes: int = 0
 
 
-_PEAKS = ("state_bytes", "memory_images", "peak_memory_bytes")
+_PEAKS = ("prediction_flops", "state_bytes", "backbone_bytes", "memory_images", "peak_memory_bytes")
 
 
 @dataclass

@@ -35,12 +35,17 @@ class Method(Classifier):
     """False promises that the backbone never changes, which keeps it out of checkpoints."""
     data_parallel: ClassVar[bool] = False
     """True promises that the loss is right on a part of a batch, so that `torchrun` can share a run."""
+    merges_classes: ClassVar[bool] = False
+    """True promises that `learn` can add new images to a known class: see `Task.revisited`."""
+    learns_single_classes: ClassVar[bool] = False
+    """True promises that a task of one class is learnt, although cross-entropy over it is 0."""
 
     def __init_subclass__(cls) -> None:
-        """A class that learns in a way of its own must make that promise itself."""
+        """A class that learns in a way of its own must make these promises itself."""
         own = vars(cls)
-        if "data_parallel" not in own and any(name.endswith(("loss", "learn")) for name in own):
-            cls.data_parallel = False
+        if any(name.endswith(("loss", "learn")) for name in own):
+            for promise in {"data_parallel", "merges_classes"} - own.keys():
+                setattr(cls, promise, False)
 
     def __init__(self, backbone: Backbone, config: Any) -> None:
         super().__init__()

@@ -18,7 +18,8 @@ from clbench.checksums import UNSEALED, require_sound, seal
 from clbench.errors import RunError
 from clbench.files import atomic_path
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 2 is for a method's state with its `structure`. All other files are still written as version 1."""
 _SEQUENCES = {"list": list, "tuple": tuple}
 
 
@@ -26,13 +27,16 @@ class StateError(RunError):
     """A method's state does not fit a newly built method."""
 
 
-def capture(module: nn.Module) -> dict[str, Any]:
+def capture(module: nn.Module, *, whole: bool = False) -> dict[str, Any]:
     trainable = {name: p.requires_grad for name, p in module.named_parameters(remove_duplicate=False)}
-    fixed = _fixed_prefixes(module)
+    fixed = () if whole else _fixed_prefixes(module)
     values = {
         key: value for key, value in module.state_dict(keep_vars=True).items() if not key.startswith(fixed)
     }
-    return {"values": values, "trainable": trainable}
+    # Files hold the standard layout, and a product can round differently in another.
+    tensors = {key: value for key, value in values.items() if isinstance(value, Tensor)}
+    strides = {key: value.stride() for key, value in tensors.items() if not value.is_contiguous()}
+    return {"values": values, "trainable": trainable, "strides": strides}
 
 
 def _fixed_prefixes(module: nn.Module) -> tuple[str, ...]:
@@ -42,9 +46,10 @@ def _fixed_prefixes(module: nn.Module) -> tuple[str, ...]:
 
 def restore(module: nn.Module, state: Mapping[str, Any], device: torch.device) -> None:
     """Load in place, so that an optimiser or a closure keeps pointing at the right tensors."""
+    strides = {name: steps for name, steps in state.get("strides", {}).items() if all(steps)}
     for name, saved in state["values"].items():
         if isinstance(saved, Tensor) and not name.endswith("_extra_state"):
-            _make_room(module, name, saved, state["trainable"].get(name), device)
+            _make_room(module, name, saved, state["trainable"].get(name), strides.get(name), device)
     outcome = module.load_state_dict(state["values"], strict=False)
     missing = [key for key in outcome.missing_keys if not key.startswith(_fixed_prefixes(module))]
     if missing or outcome.unexpected_keys:
@@ -52,7 +57,12 @@ def restore(module: nn.Module, state: Mapping[str, Any], device: torch.device) -
 
 
 def _make_room(
-    root: nn.Module, name: str, saved: Tensor, trainable: bool | None, device: torch.device
+    root: nn.Module,
+    name: str,
+    saved: Tensor,
+    trainable: bool | None,
+    strides: tuple[int, ...] | None,
+    device: torch.device,
 ) -> None:
     path, _, leaf = name.rpartition(".")
     try:
@@ -61,8 +71,11 @@ def _make_room(
         raise _structure_changed(name) from None
     current = getattr(owner, leaf, None)
     if not isinstance(current, Tensor) or (current.shape, current.dtype) != (saved.shape, saved.dtype):
-        room = torch.empty_like(saved, device=current.device if isinstance(current, Tensor) else device)
-        if trainable is None:
+        device = current.device if isinstance(current, Tensor) else device
+        room = torch.empty_strided(saved.shape, strides or saved.stride(), dtype=saved.dtype, device=device)
+        if trainable is None and leaf in owner._buffers:
+            owner._buffers[leaf] = room
+        elif trainable is None:
             if hasattr(owner, leaf):
                 delattr(owner, leaf)
             owner.register_buffer(leaf, room)
@@ -78,8 +91,8 @@ def _make_room(
 
 def _structure_changed(name: str) -> StateError:
     return StateError(
-        f"The saved state and a newly built method differ at {name!r}. Create every module in __init__; "
-        "in learn, grow its tensors instead, or keep the module in a local variable."
+        f"The saved state and a newly built method differ at {name!r}. Create every module in __init__ or "
+        "learn, as an attribute or within an nn.ModuleList."
     )
 
 
@@ -109,9 +122,9 @@ def digest(tree: Any) -> str:
     return hasher.hexdigest()
 
 
-def save_tree(path: Path, tree: Any) -> None:
+def save_tree(path: Path, tree: Any, version: int = 1) -> None:
     tensors: dict[int, tuple[str, Tensor]] = {}
-    metadata = {"format_version": str(FORMAT_VERSION), "tree": json.dumps(_skeleton(tree, tensors))}
+    metadata = {"format_version": str(version), "tree": json.dumps(_skeleton(tree, tensors))}
     save_tensors(path, dict(tensors.values()), metadata)
 
 

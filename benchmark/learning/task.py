@@ -47,6 +47,12 @@ class Task:
         self.index = context.index
         self.classes = context.classes
         """The new classes. Logits before `classes.start` belong to earlier tasks."""
+        self.count = context.count
+        """How many tasks there are, this one included."""
+        self.class_names = list(context.class_names)
+        """Of all classes seen so far, in the order of their labels."""
+        self.revisited = context.revisited
+        """The labels of earlier classes of which this task brings new images."""
         self.device = context.transform.device
 
     def __len__(self) -> int:

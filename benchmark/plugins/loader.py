@@ -13,6 +13,7 @@ from typing import Any
 
 from clbench.errors import InputError, unknown_name
 from clbench.learning.method import Method
+from clbench.plugins.code import Code
 from clbench.plugins.importing import import_file
 from clbench.plugins.registry import (
     MethodEntry,
@@ -39,6 +40,7 @@ class LoadedMethod:
     source: Source
     fingerprints: SourceFingerprints
     versions: dict[str, int]
+    code: Code
 
     @property
     def fingerprint(self) -> str:
@@ -64,10 +66,16 @@ def load_method(name: MethodName) -> LoadedMethod:
     for extension in extensions:
         wrap, more = _load(add_ons()[extension])
         cls, source = wrap(cls), source | more
-    return _loaded("+".join([entry.name, *extensions]), cls, source, built_in=entry.origin == "built-in")
+    main = Path(entry.location) if entry.origin in ("file", "submission") else None
+    code = Code.of(source.own_files, main, entry.attribute)
+    return _loaded(
+        "+".join([entry.name, *extensions]), cls, source, code, built_in=entry.origin == "built-in"
+    )
 
 
-def _loaded(name: str, cls: type[Method], source: Source, *, built_in: bool = False) -> LoadedMethod:
+def _loaded(
+    name: str, cls: type[Method], source: Source, code: Code, *, built_in: bool = False
+) -> LoadedMethod:
     parts = name.split("+")
     if not built_in:
         files = source.all_built_in_files
@@ -76,7 +84,7 @@ def _loaded(name: str, cls: type[Method], source: Source, *, built_in: bool = Fa
         ]
     versions = {part: built_in_versions()[part] for part in parts}
     return LoadedMethod(
-        name, cls, built_in, source, fingerprints(source.own_files, source.built_in_digests), versions
+        name, cls, built_in, source, fingerprints(source.own_files, source.built_in_digests), versions, code
     )
 
 
@@ -160,9 +168,19 @@ def _from_class(cls: type[Method]) -> LoadedMethod:
     if name is None or "<locals>" in cls.__qualname__:
         log.warning("%s has no source of its own to fingerprint, so its runs are never reused.", cls.__name__)
         unique = uuid.uuid4().hex
-        return LoadedMethod(cls.__name__, cls, False, Source(), SourceFingerprints(unique, unique), {})
+        return LoadedMethod(
+            cls.__name__,
+            cls,
+            False,
+            Source(),
+            SourceFingerprints(unique, unique),
+            {},
+            Code(module=cls.__module__),
+        )
     file = Path(name)
     if file.resolve().is_relative_to(built_in_folder()):
-        return _loaded(cls.__name__, cls, Source(built_in_files=frozenset({file.resolve()})))
+        code = Code(attribute=cls.__name__, module=cls.__module__)
+        return _loaded(cls.__name__, cls, Source(built_in_files=frozenset({file.resolve()})), code)
     root = file.parents[min(cls.__module__.count("."), len(file.parents) - 1)]
-    return _loaded(cls.__name__, cls, Source.of_plugin(file, {"": root}))
+    source = Source.of_plugin(file, {"": root})
+    return _loaded(cls.__name__, cls, source, Code.of(source.own_files, file, cls.__name__, cls.__module__))

@@ -108,6 +108,13 @@ def fingerprints(own_files: Collection[Path], built_in_digests: list[str]) -> So
     return SourceFingerprints(of(map(_syntax, texts)), of(texts))
 
 
+def syntax_digest(content: bytes) -> str:
+    try:
+        return fingerprint(_syntax(decode_source(content)))
+    except (SyntaxError, ValueError):
+        return sha256(content).hexdigest()
+
+
 def _syntax(text: str) -> str:
     try:
         return json.dumps(_plain_tree(ast.parse(text)), sort_keys=True)

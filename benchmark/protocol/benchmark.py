@@ -33,7 +33,7 @@ _OF_SWEEPS = {"validation_share", "rates", "betas", "scratch_epochs"}
 # Every other field is part of the protocol: it can be overridden, and enters the fingerprint.
 _NOT_OVERRIDABLE = (
     {"name", "version", "description", "dataset", "scenario", "test_labels", "group", "stages", "input"}
-    | {"seeds", "backbone", "recipe", "tried_on", "method_recipes", "backbone_recipes"}
+    | {"seeds", "backbone", "recipe", "tried_on", "method_recipes", "backbone_recipes", "for_vits"}
     | {"reference", "scratch", "scratch_tried"}
 )
 
@@ -102,6 +102,8 @@ class Benchmark(Settings):
     scenario: ScenarioName = "class-incremental"
     tasks: PositiveInt
     task_sizes: tuple[PositiveInt, ...] | None = None
+    base_classes: PositiveInt | None = None
+    """A first task of this many classes, before the `tasks` others."""
     class_order: Literal["seeded", "natural"] | tuple[NonNegativeInt, ...] = "seeded"
     train_per_class: PositiveInt | None = None
     test_per_class: PositiveInt | None = None
@@ -118,6 +120,8 @@ class Benchmark(Settings):
     input: Pipeline = Pipeline()
     seeds: tuple[Seed, ...] = Field(default=(1993, 1996, 1997), min_length=1, max_length=MAX_SEEDS)
     backbone: str
+    for_vits: str = ""
+    """The benchmark that takes this one's place when a method needs a ViT, and no backbone is given."""
     recipe: dict[str, Any] = Field(default_factory=dict)
     tried_on: tuple[str, ...] = ()
     """The backbones that the recipe is known to suit."""
@@ -146,6 +150,8 @@ class Benchmark(Settings):
             raise ValueError(
                 f"task_sizes lists {len(self.task_sizes)} tasks, but tasks is {self.tasks}. Change both"
             )
+        if self.base_classes and (self.task_sizes or scenario.task_count):
+            raise ValueError("base_classes adds a first task, but task_sizes or the scenario fixes them all")
         if (self.rates or self.betas) and not self.validation_share:
             raise ValueError("rates and betas are chosen on held-out images. Set validation_share above 0")
         if (scenario.kind == "pretraining") != (self.stages is not None):
@@ -172,7 +178,15 @@ class Benchmark(Settings):
             order = tuple(range(classes)) if self.class_order == "natural" else self.class_order
         if not order or len(set(order)) < len(order) or max(order) >= classes:
             raise InputError(f"class_order must list different labels from 0 to {classes - 1}, not {order}.")
-        sizes = self.task_sizes or SCENARIOS[self.scenario].task_sizes(len(order), self.tasks)
+        base = (self.base_classes,) if self.base_classes else ()
+        if base and len(order) - sum(base) < self.tasks:
+            raise InputError(
+                f"base_classes={self.base_classes} leaves too few of the {len(order)} classes for {self.tasks} "
+                "more tasks. Lower base_classes, or tasks."
+            )
+        sizes = self.task_sizes or base + SCENARIOS[self.scenario].task_sizes(
+            len(order) - sum(base), self.tasks
+        )
         if sum(sizes) != len(order):
             raise InputError(
                 f"task_sizes add up to {sum(sizes)}, but they must cover the {len(order)} classes."
@@ -228,6 +242,8 @@ class Benchmark(Settings):
             and "task_sizes" not in overrides
             and str(overrides["tasks"]) != str(self.tasks)
         ):
+            values["task_sizes"] = None
+        if "base_classes" in overrides and "task_sizes" not in overrides:
             values["task_sizes"] = None
         changed = validated(Benchmark, values, "override")
         return changed, {key: value for key, value in changed.protocol().items() if value != before[key]}

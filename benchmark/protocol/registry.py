@@ -19,7 +19,7 @@ from clbench.toml_files import read_toml
 ENTRY_POINT_GROUP = "clbench.benchmarks"
 _BUILT_IN = Path(__file__).parent / "builtin"
 _OWN_DATA = "own-data"
-_NOT_INHERITED = ("name", "version", "description", "test_labels")
+_NOT_INHERITED = ("name", "version", "description", "test_labels", "for_vits")
 
 log = logging.getLogger(__name__)
 

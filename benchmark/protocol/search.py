@@ -10,6 +10,7 @@ from typing import Any, Literal
 from clbench.errors import InputError
 
 MAX_TRIALS = 10_000
+MAX_GRID = 1_000
 
 Strategy = Literal["grid", "random"]
 
@@ -50,6 +51,23 @@ def parse_choices(key: str, choices: Choices) -> list[Any] | Interval:
     if not parsed:
         raise InputError(f"The search for {key} has no values. {advice}")
     return list(dict.fromkeys(parsed))
+
+
+def grid_settings(grid: Mapping[str, Choices], fixed: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """`fixed`, with each combination of the grid's values."""
+    space = {}
+    for key, choices in grid.items():
+        values = parse_choices(key, choices if isinstance(choices, Sequence | Interval) else [choices])
+        if isinstance(values, Interval):
+            raise InputError(f"--grid takes a list, as in --grid {key}=A,B. `clbench tune` takes intervals.")
+        if key in fixed:
+            raise InputError(f"{key} is in both --grid and --set. Drop it from one.")
+        space[key] = values
+    if (size := math.prod(map(len, space.values()))) > MAX_GRID:
+        raise InputError(f"The grid has {size:,} combinations, and the limit is {MAX_GRID:,}. Divide it.")
+    return [
+        {**fixed, **dict(zip(space, values, strict=True))} for values in itertools.product(*space.values())
+    ]
 
 
 def trial_settings(

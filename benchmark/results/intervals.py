@@ -1,9 +1,14 @@
-"""95% intervals over seeds, and differences between methods on the class orders that they share."""
+"""95% intervals over seeds or test images, and differences between methods on the class orders that they share."""
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from statistics import fmean, stdev
+from statistics import NormalDist, fmean, stdev
+
+FEW_TEST_IMAGES = 1000
+"""With fewer, the choice of test images alone can move an accuracy by more than 3 points."""
+
+_Z = NormalDist().inv_cdf(0.975)
 
 
 @dataclass(frozen=True)
@@ -25,6 +30,14 @@ def interval(values: Sequence[float]) -> Interval:
 
     margin = float(stdtrit(len(values) - 1, 0.975)) * stdev(values) / math.sqrt(len(values))
     return Interval(fmean(values), margin, len(values))
+
+
+def wilson(accuracy: float, images: int) -> tuple[float, float]:
+    """Wilson's score interval of a percentage. Unlike the normal one, it holds near 0 and 100."""
+    share, weight = accuracy / 100, _Z**2 / images
+    spread = math.sqrt(weight * max(0, share * (1 - share)) + weight**2 / 4)
+    low, high = (100 * (share + weight / 2 + sign * spread) / (1 + weight) for sign in (-1, 1))
+    return max(0, low), min(100, high)
 
 
 def paired_difference(first: Mapping[int, float], second: Mapping[int, float]) -> Interval | None:

@@ -1,6 +1,7 @@
 """Where a result came from, and how far it has been checked. No result file can claim this for itself."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal
 
 Trust = Literal["self-reported", "rescored", "rerun"]
@@ -17,3 +18,5 @@ class Origin:
     """One of the maintainers' scratch runs, which come with the package."""
     superseded: str = ""
     """What has changed since it ran, such as the version of its method."""
+    folder: Path | None = field(default=None, compare=False)
+    """Where its predictions lie."""

@@ -41,6 +41,9 @@ class Cost(Record):
     peak_memory_bytes: Count
     state_bytes: Count
     memory_images: Count
+    backbone_bytes: Count = 0
+    """The part of `state_bytes` that the backbone alone would take. Like the next, 0 in older results."""
+    prediction_flops: Count = 0
     phases: dict[str, float] = Field(default_factory=dict)
 
 
@@ -174,6 +177,10 @@ class Result(RunIdentity):
     cost: Cost
     checks: Checks | None
     changed_settings: dict[str, Any]
+    class_names: list[str] = Field(default_factory=list)
+    """By official label. Older results have none."""
+    test_images: str = ""
+    """Their fingerprint. Runs that share it can be compared image by image."""
     notes: list[str]
     tuning: list[TuningLog]
     environment: Environment

@@ -13,10 +13,14 @@ from clbench.checksums import require_sound
 from clbench.errors import InputError
 from clbench.files import atomic_path, of_modest_size, write_text
 from clbench.results.integrity import damage_in
+from clbench.results.origin import Origin
 from clbench.results.schema import SCHEMA_VERSION, Result
 
 RESULT_FILE = "result.json"
 PREDICTIONS_FILE = "predictions.npz"
+MODEL_FILE = "model.safetensors"
+MISTAKES_FILE = "mistakes.json"
+SOURCE_FOLDER = "source"
 CHECKPOINTS_FOLDER = "checkpoints"
 MAX_RESULT_BYTES = 5_000_000
 PACKING_PREFIX = ".packing-"
@@ -106,6 +110,23 @@ def read_sound_result(path: Path) -> Result:
     return result
 
 
+def finished_run(run: str | Path) -> tuple[Path, Result]:
+    """From a run's folder as a user names it, or from a file in it."""
+    folder = Path(run).expanduser()
+    folder = folder.parent if folder.is_file() else folder
+    if not (folder / RESULT_FILE).is_file():
+        within = [path.parent for path in result_files(folder)] if folder.is_dir() else []
+        listed = "".join(f"\n  {path}" for path in within[:10]) + "\n  ..." * (len(within) > 10)
+        advice = (
+            f"Give one of the runs in it:{listed}" if within else "Give the folder that holds a result.json."
+        )
+        raise InputError(f"{run} is not the folder of a finished run. {advice}")
+    result = read_sound_result(folder / RESULT_FILE)
+    if result.status != "complete":
+        raise InputError(f"The run in {folder} failed: {result.error}\nRepeat its command.")
+    return folder, result
+
+
 def result_files(folder: Path) -> list[Path]:
     """Below `folder`, but not among the trials of a search, an analysis's repeats or a half-packed entry."""
     aside = [folder / "tuning" / "trials", folder / "analysis" / "runs", *folder.glob(f"{PACKING_PREFIX}*")]
@@ -120,7 +141,7 @@ def read_results(
     for path in paths:
         try:
             if (result := read(path)).evaluated_on == "test":
-                results[path] = result
+                results[path] = result.with_origin(Origin(folder=path.parent))
         except InputError as error:
             problems.append(str(error))
     return results, problems

@@ -23,11 +23,17 @@ log = logging.getLogger(__name__)
 def warn_of_unused_options(request: RunRequest, specs: Sequence[RunSpec]) -> None:
     """`specs` are the runs that --set reaches."""
     configs = [(spec.method.name, spec.configuration.plain()) for spec in specs]
-    for key in request.settings or {}:
+    for key in {**(request.settings or {}), **(request.grid or {})}:
         users = {name for name, config in configs if _has_effect(key, config)}
         if others := sorted({name for name, _ in configs} - users):
             level = logging.INFO if users else logging.WARNING
-            log.log(level, "--set %s has no effect on %s with these settings.", key, ", ".join(others))
+            log.log(
+                level,
+                "%s %s has no effect on %s with these settings.",
+                "--grid" if key in (request.grid or {}) else "--set",
+                key,
+                ", ".join(others),
+            )
     if request.data_root and not any(spec.setup.benchmark.dataset in DATASETS for spec in specs):
         log.warning("--data-root is not used: it is where the built-in data sets lie.")
 
@@ -46,10 +52,11 @@ def single_class_note(spec: RunSpec) -> str:
     """For a method that trains by gradients, and has no earlier class to set a new one against."""
     method, config = spec.method.cls, spec.config
     has_others = method.sees != Sees.CURRENT or method.needs & {Need.MEMORY, Need.HISTORY}
-    if has_others or not isinstance(config, Training) or getattr(config, "logits", "task") != "task":
+    if has_others or method.learns_single_classes:
         return ""
-    setup = spec.setup
-    sizes = setup.benchmark.split(len(setup.dataset.class_names), spec.seed).task_sizes[: setup.first_tasks]
+    if not isinstance(config, Training) or getattr(config, "logits", "task") != "task":
+        return ""
+    sizes = spec.classes_per_task
     if 1 not in sizes:
         return ""
     return (
@@ -73,7 +80,7 @@ def warn_of_untried_recipes(specs: Sequence[RunSpec]) -> None:
         ):
             recipes[backbone][benchmark.name] = None
     for backbone, names in recipes.items():
-        advice = "Rates do not transfer between backbones: check them with `clbench tune`."
+        advice = "Learning rates do not transfer between backbones: check them with `clbench tune`."
         log.warning("The recipe of %s was never tried on %s. %s", some_of(list(names)), backbone, advice)
     for architecture, names in scratch_recipes.items():
         risk = "A weak reference would inflate the relative scores."

@@ -23,12 +23,13 @@ from clbench.learning.randomness import globals_restored
 from clbench.plugins.registry import built_in_folder
 from clbench.results.schema import Checks, Cost, Result
 from clbench.results.status import try_to_lock
-from clbench.results.store import RESULT_FILE, write_result
+from clbench.results.store import MODEL_FILE, RESULT_FILE, is_whole, write_result
 from clbench.results.tuning import TUNING_FOLDER, logs_behind, logs_in
 from clbench.runner.advice import advise_on_batchnorm, advise_on_memory
 from clbench.runner.cautions import single_class_note
 from clbench.runner.environment import describe_environment, reset_peak_memory
 from clbench.runner.hardware import tuned_for
+from clbench.runner.keepsakes import write_keepsakes
 from clbench.runner.loop import Run
 from clbench.runner.plan import Plan
 from clbench.runner.spec import RunSpec
@@ -113,6 +114,8 @@ class Executor:
             and not any(spec.checkpoint_folder.rglob(first_state)),
             "--tensorboard": self.request.tensorboard and not any(spec.folder.rglob("events.out.*")),
         }
+        if spec.saves_model and not is_whole(spec.folder / MODEL_FILE):
+            log.warning("This run has no saved model. To train it again and keep that, add --save-model.")
         for option in filter(absent.get, absent):
             log.warning(
                 "%s has no effect: this run finished without it. To train it again and get those files, "
@@ -167,6 +170,7 @@ class Executor:
         result = self._result(run, checks, None)
         if distributed.is_main():
             run.write_outputs()
+            write_keepsakes(run)
             write_result(spec.folder, result)
             (spec.folder / TRACEBACK_FILE).unlink(missing_ok=True)
         return result
@@ -180,7 +184,9 @@ class Executor:
             return result
         log.error("%s failed. %s\n  Details: %s", spec.title, result.error, spec.folder / TRACEBACK_FILE)
         write_text(spec.folder / TRACEBACK_FILE, "".join(traceback.format_exception(error)))
-        write_result(spec.folder, result)
+        # One that was only repeated for its model keeps its scores.
+        if not spec.completed():
+            write_result(spec.folder, result)
         return result
 
     def _result(self, run: Run, checks: Checks | None, error: str | None) -> Result:
@@ -200,7 +206,11 @@ class Executor:
             probe_groups=spec.probe_groups,
             checks=checks,
             changed_settings=spec.changed_settings,
-            notes=[str(note) for note in (*run.method.notes, single_class_note(spec)) if note != ""],
+            class_names=list(spec.setup.dataset.class_names),
+            test_images=spec.stream.test.fingerprint,
+            notes=[
+                str(note) for note in (*run.method.notes, *spec.notes, single_class_note(spec)) if note != ""
+            ],
             tuning=logs_behind(identity.method, identity.config, self.tuning_logs),
             environment=describe_environment(
                 self.device, self.request.command, run.method.backbone.compute_mode

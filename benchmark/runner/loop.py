@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from clbench.backbones.model import Backbone
 from clbench.files import fingerprint
 from clbench.learning import distributed
 from clbench.learning.checkpoints import Checkpoints, load_checkpoint
@@ -16,13 +17,15 @@ from clbench.learning.frozen import FeatureCache
 from clbench.learning.journal import Journal
 from clbench.learning.meter import Meter
 from clbench.learning.method import Method, Need
+from clbench.learning.method_state import LoadedWeights, MethodState
 from clbench.learning.randomness import random_at, seed_globals
-from clbench.learning.state import StateError, capture, digest, restore, save_tree, state_bytes
+from clbench.learning.state import FORMAT_VERSION, StateError, digest, save_tree, state_bytes
 from clbench.learning.task import Task
 from clbench.learning.transforms import Transform
 from clbench.progress import progress_bar
 from clbench.protocol.scenarios.base import TaskSpec
 from clbench.protocol.stream import NOT_SEEN
+from clbench.results.intervals import FEW_TEST_IMAGES
 from clbench.results.metrics import accuracy_by_task, scores
 from clbench.results.store import write_predictions
 from clbench.runner.advice import advise_on_head
@@ -39,8 +42,21 @@ log = logging.getLogger(__name__)
 
 
 def build_method(spec: RunSpec, *, rehearsal: bool = False) -> Method:
+    return _method_on(_backbone_of(spec, rehearsal=rehearsal), spec)
+
+
+def build_with_weights(spec: RunSpec) -> tuple[Method, LoadedWeights]:
+    backbone = _backbone_of(spec)
+    loaded = LoadedWeights(backbone, reloadable=spec.reloads_weights)
+    return _method_on(backbone, spec), loaded
+
+
+def _backbone_of(spec: RunSpec, *, rehearsal: bool = False) -> Backbone:
     seed_globals(spec.seed, "backbone")
-    backbone = spec.build_backbone(rehearsal=rehearsal)
+    return spec.build_backbone(rehearsal=rehearsal)
+
+
+def _method_on(backbone: Backbone, spec: RunSpec) -> Method:
     seed_globals(spec.seed, "method")
     method = spec.method.cls(backbone, spec.config)
     if isinstance(spec.parent, SuppliedParent) and spec.parent.backbone:
@@ -86,7 +102,7 @@ class Run:
             inherit(self.method, parent.folder, known, self.device, supplied=not self.spec.requires)
         if Need.HISTORY in self.method.needs:
             context.history = [self.stream.training_images(earlier.own) for earlier in self.tasks[:index]]
-        seed_globals(self.spec.seed, index, "learn")
+        seed_globals(self.spec.seed, context.index, "learn")
         self.method.train()
         try:
             with self.meter.watching(), self.meter.phase("method"):
@@ -108,12 +124,14 @@ class Run:
         by_task = accuracy_by_task(stream.test_tasks, correct, stream.test_tasks[tested].max() + 1)
         line, figures = stream.scenario.progress(self.split, by_task, float(100 * correct[tested].mean()))
         self.journal.figures("accuracy", len(self.predictions) - 1, self.meter.counts.steps, **figures)
-        log.info("  %s", line)
+        log.info("  %s%s", line, f" ({tested.sum()} test images)" * bool(tested.sum() < FEW_TEST_IMAGES))
 
     def predict(self, index: int) -> list[np.ndarray]:
         tests, stream = self.tasks[index].tests, self.stream
         tested = stream.tested([evaluation for row in tests for evaluation in row])
+        before = self.meter.counts.eval_flops
         logits = logits_for(self.context(index), stream.test.select(tested), self.resident_test)
+        self.meter.counts.prediction_flops = (self.meter.counts.eval_flops - before) / len(logits)
         return [stream.predict(row, logits.float().numpy(), tested) for row in tests]
 
     def save(self, index: int) -> None:
@@ -127,12 +145,13 @@ class Run:
             self._restore(saved)
             self.predictions, self.tasks_done = saved["predictions"], saved["stages_done"]
 
-    def _build(self) -> Method:
-        return build_method(self.spec)
+    def _build(self) -> tuple[Method, LoadedWeights]:
+        return build_with_weights(self.spec)
 
     def _start_afresh(self) -> None:
         self.meter = Meter()
-        self.method = self._placed(self._build())
+        self._adopt(*self._build())
+        self.spec.take_over(self.state, self.device)
         self.features = FeatureCache(
             self.feature_folder,
             self.transform,
@@ -146,13 +165,13 @@ class Run:
         self.predictions = []
         self.tasks_done = 0
 
-    def _placed(self, method: Method) -> Method:
-        """On the device, in its layout and at its precision."""
+    def _adopt(self, method: Method, loaded: LoadedWeights) -> None:
+        """Put it on the device, in its layout and at its precision."""
         weights = sum(parameter.numel() for parameter in method.backbone.parameters())
         images = self.spec.budget or len(self.stream.train) * getattr(self.spec.config, "epochs", 0)
         compute_mode = choose_compute_mode(self.spec.setup.execution, self.device, weights, images)
         prepare_network(method.to(self.device), compute_mode)
-        return method
+        self.method, self.loaded, self.state = method, loaded, MethodState(method, loaded)
 
     def run(self) -> bool:
         """Learn and score the remaining tasks, and return the outcome of the batch check."""
@@ -189,11 +208,17 @@ class Run:
         return self.checkpoints.steps_taken
 
     def context(self, index: int) -> TaskContext:
+        task, names = self.tasks[index], self.spec.setup.dataset.class_names
+        labels = np.unique(self.stream.training_images(task.own)[1])
         return TaskContext(
             method=self.method,
+            state=self.state,
             seed=self.spec.seed,
-            index=index,
-            classes=self.tasks[index].classes,
+            index=self.spec.earlier_tasks + index,
+            count=self.spec.task_count,
+            classes=task.classes,
+            class_names=[names[label] for label in self.split.official(range(task.classes.stop))],
+            revisited=tuple(labels[labels < task.classes.start].tolist()),
             transform=self.transform,
             meter=self.meter,
             checkpoints=self.checkpoints,
@@ -201,7 +226,7 @@ class Run:
             journal=self.journal,
             resident=self.resident_train,
             micro_batch=self.spec.setup.execution.micro_batch,
-            budget=self.tasks[index].budget,
+            budget=task.budget,
         )
 
     def _learn_or_reuse(self, index: int) -> None:
@@ -212,10 +237,13 @@ class Run:
             return self._restore(saved)
         self.learn(index)
         if network and distributed.is_main():
-            save_tree(network, self._state() | {"trained_for": self.spec.setup.benchmark.name})
+            save_tree(
+                network, self._state() | {"trained_for": self.spec.setup.benchmark.name}, FORMAT_VERSION
+            )
 
     def _charge_state(self, task: TaskSpec, context: TaskContext) -> None:
         counts = self.meter.counts
+        counts.backbone_bytes = self.loaded.bytes
         counts.state_bytes = max(counts.state_bytes, state_bytes(self.method) + context.history_bytes)
         recalled = len(self.stream.training_images(range(task.own.stop))[0]) if context.history_bytes else 0
         kept = images_in_memory(self.method, context, self.spec.configuration.plain().get("memory_size", 0))
@@ -224,8 +252,8 @@ class Run:
     def _state(self) -> dict[str, Any]:
         counts = self.meter.counts
         counts.peak_memory_bytes = max(counts.peak_memory_bytes, peak_memory(self.device))
-        return {"method": capture(self.method), "meter": self.meter.state()}
+        return {"method": self.state.capture(), "meter": self.meter.state()}
 
     def _restore(self, saved: dict[str, Any]) -> None:
-        restore(self.method, saved["method"], self.device)
+        self.state.restore(saved["method"], self.device)
         self.meter.restore(saved["meter"])

@@ -9,11 +9,14 @@ import torch
 
 from clbench.errors import InputError, Problems
 from clbench.learning import distributed
+from clbench.learning.method import Need
 from clbench.plugins.loader import LoadedMethod, load_method
+from clbench.protocol.search import grid_settings
 from clbench.results.identity import reference_key
 from clbench.results.shipped import shipped_references
 from clbench.runner import cautions, preflight
 from clbench.runner.account import account_of
+from clbench.runner.continuation import ContinuedSetup, ContinuedSpec, continued_setup, require_fitting
 from clbench.runner.environment import choose_device, require_writable
 from clbench.runner.hardware import check_execution, start_threads
 from clbench.runner.pretraining_plan import find_stage_a, pretraining_specs
@@ -41,8 +44,9 @@ class Plan:
         return self.seeds or setup.benchmark.seeds
 
     def add(self, setup: Setup, method: LoadedMethod, settings: Mapping[str, Any], seed: int) -> RunSpec:
+        kind: Any = ContinuedSpec if isinstance(setup, ContinuedSetup) else RunSpec
         self.specs.append(
-            RunSpec(setup, method, setup.configure(method, settings), seed, self.request.out_folder)
+            kind(setup, method, setup.configure(method, settings), seed, self.request.out_folder)
         )
         return self.specs[-1]
 
@@ -84,6 +88,10 @@ class Plan:
                 problems.append(str(error))
                 broken.add(spec.setup)
         preflight.check_methods_build([spec for spec in pending if spec.setup.located_backbone], problems)
+        for spec in pending:
+            if isinstance(spec, ContinuedSpec):
+                with problems.gathering():
+                    require_fitting(spec)
         problems.raise_any()
         for setup in {repr(setup.benchmark): setup for setup in self.setups}.values():
             if setup.located_data and setup.dataset.is_own:
@@ -93,20 +101,28 @@ class Plan:
 
 
 def plan_runs(request: RunRequest) -> Plan:
-    given, tuning = dict(request.settings or {}), request.tuning
+    grid, tuning = grid_settings(request.grid or {}, request.settings or {}), request.tuning
     if tuning and tuning.best is None:
         raise InputError("Every trial of that tuning log failed, so it has no settings to use. Tune again.")
     best = tuning.fixed | (tuning.best or {}) if tuning else {}
-    plan, problems = prepare(request), Problems()
+    plan, problems = prepare(request, grid), Problems()
     tuned = [method for method in plan.methods if tuning and tuning.is_about(method.name)]
     if tuning and not tuned:
         raise InputError(f"That log tuned {tuning.method}, which is not among the methods to run.")
     check_setting_keys(tuned, list(best), problems)
     problems.raise_any()
-    configured = [(method, best | given if method in tuned else given) for method in plan.methods]
+    asked = [
+        (method, best | given if method in tuned else given) for method in plan.methods for given in grid
+    ]
     for setup in plan.setups:
+        setup.models_to_save = frozenset(method.name for method in plan.methods if request.saves_models)
+        setup.requires_models = bool(request.save_model)
+        # A method that lacks a key of the grid runs once for all its values.
+        distinct = {
+            (method.name, repr(setup.configure(method, given))): (method, given) for method, given in asked
+        }
         for seed in plan.seeds_of(setup):
-            plan.add_all(setup, configured, seed)
+            plan.add_all(setup, list(distinct.values()), seed)
     cautions.warn_of_unused_options(request, plan.specs)
     if request.reference:
         add_references(plan)
@@ -120,13 +136,17 @@ def prepare(request: RunRequest, candidates: Sequence[Mapping[str, Any]] = ()) -
     start_threads()
     settings = candidates or [request.settings or {}]
     problems, missing = Problems(), Problems()
-    loaded = load_methods(request.method, problems)
+    setups: list[Setup] = []
+    if request.continue_from is None:
+        loaded = load_methods(request.method, problems)
+    else:
+        method, continued = continued_setup(request)
+        loaded, setups = [method], [continued]
     if not problems:
         check_setting_keys(loaded, list({key: None for given in settings for key in given}), problems)
-    setups: list[Setup] = []
     chosen_seeds, device = None, torch.device("cpu")
     with problems.gathering():
-        setups = setups_of(request)
+        setups = setups or setups_of(request, any(Need.VIT in method.cls.needs for method in loaded))
     with problems.gathering():
         chosen_seeds = parse_seeds(request.seeds)
     for setup in with_probes(setups):

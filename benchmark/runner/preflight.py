@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 
 def find_backbones(setups: Sequence[Setup], problems: Problems, *, download: bool) -> None:
-    for name in dict.fromkeys(setup.backbone_name for setup in setups):
+    for name in dict.fromkeys(setup.backbone_name for setup in setups if not setup.located_backbone):
         with problems.gathering():
             source = locate_backbone(name, download=download)
             for setup in setups:
@@ -38,7 +38,7 @@ def find_backbones(setups: Sequence[Setup], problems: Problems, *, download: boo
 
 def find_data(setup: Setup, root: Path, others: Sequence[Setup], *, download: bool) -> None:
     name = setup.benchmark.dataset
-    found = (other.located_data for other in others if other.benchmark.dataset == name)
+    found = (other.located_data for other in (setup, *others) if other.benchmark.dataset == name)
     setup.located_data = next(filter(None, found), None) or locate_dataset(name, root, download=download)
     for deviation in setup.dataset.deviations():
         setup.mark_custom(deviation)

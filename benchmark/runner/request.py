@@ -14,6 +14,7 @@ from clbench.learning.checkpoints import SnapshotPolicy
 from clbench.plugins.loader import MethodName
 from clbench.protocol.benchmark import Benchmark
 from clbench.protocol.execution import Execution
+from clbench.protocol.search import Choices
 from clbench.protocol.settings import validated
 from clbench.results.tuning import read_tuning_log
 from clbench.runner.environment import choose_device, now
@@ -34,7 +35,7 @@ def listed(given: Any) -> list[Any]:
 class RunRequest:
     """The fields are the arguments of `clbench.run`. docs/running.md describes them."""
 
-    method: MethodName | Sequence[MethodName]
+    method: MethodName | Sequence[MethodName] = ()
     _: KW_ONLY
     suite: str | Sequence[str] | None = None
     benchmark: str | Path | Benchmark | Sequence[str | Path | Benchmark] | None = None
@@ -44,6 +45,9 @@ class RunRequest:
     stage_a: str | Path | None = None
     seeds: str | int | Sequence[int] | None = None
     settings: Mapping[str, Any] | None = None
+    grid: Mapping[str, Choices] | None = None
+    continue_from: str | Path | None = None
+    save_model: bool | None = None
     tuned: str | Path | None = None
     overrides: Mapping[str, Any] | None = None
     limit: int | None = None
@@ -69,6 +73,8 @@ class RunRequest:
         """Files and the environment are read now, so that a job that starts days later sees the same."""
         self.command, self.placed_at = "", now()
         self.out_folder, self.data_folder = Path(self.out).expanduser(), files.data_root(self.data_root)
+        if self.limit is not None and not (type(self.limit) is int and 1 <= self.limit < 2**63):
+            raise InputError(f"--limit must be a whole number, 1 or more, not {self.limit!r}.")
         self.workers = self._workers()
         choices = {key: getattr(self, key) for key in Execution.model_fields}
         self.execution = validated(Execution, choices, "option")
@@ -82,6 +88,10 @@ class RunRequest:
         request = cls(shared.pop("method", ()), **shared)
         request.command = command
         return request
+
+    @property
+    def saves_models(self) -> bool:
+        return self.data is not None if self.save_model is None else self.save_model
 
     @property
     def remote(self) -> bool:

@@ -1,5 +1,6 @@
 """From the names in a request to its benchmarks, methods and seeds."""
 
+import logging
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
@@ -16,17 +17,26 @@ from clbench.runner.pretraining_setup import PretrainingSetup, ProbeSetup
 from clbench.runner.request import RunRequest, listed
 from clbench.runner.setup import Setup
 
+log = logging.getLogger(__name__)
 
-def setups_of(request: RunRequest) -> list[Setup]:
-    if request.limit is not None and not (type(request.limit) is int and 1 <= request.limit < 2**63):
-        raise InputError(f"--limit must be a whole number, 1 or more, not {request.limit!r}.")
+
+def setups_of(request: RunRequest, needs_vit: bool = False) -> list[Setup]:
+    benchmarks = _benchmarks(request)
+    if needs_vit and not request.backbone:
+        benchmarks = list(map(_on_a_vit, benchmarks))
     setups = [
         _setup(request, benchmark, str(backbone))
-        for benchmark in _benchmarks(request)
+        for benchmark in benchmarks
         for backbone in listed(request.backbone) or [benchmark.backbone]
     ]
     # A short name and a full one can stand for the same backbone, and suites share benchmarks.
     return list({(repr(setup.benchmark), repr(setup.backbone_info)): setup for setup in setups}.values())
+
+
+def _on_a_vit(benchmark: Benchmark) -> Benchmark:
+    if benchmark.for_vits:
+        log.info("A method needs a ViT, so %s takes the place of %s.", benchmark.for_vits, benchmark.name)
+    return find_benchmark(benchmark.for_vits) if benchmark.for_vits else benchmark
 
 
 def _benchmarks(request: RunRequest) -> list[Benchmark]:

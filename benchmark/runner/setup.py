@@ -45,6 +45,10 @@ class Setup:
     located_data: Dataset | None = field(default=None, repr=False)
     execution: Execution = field(default_factory=Execution)
     probes: Sequence["Setup"] = ()
+    models_to_save: frozenset[str] = frozenset()
+    """The methods whose runs keep their models."""
+    requires_models: bool = False
+    """Whether a finished run without its model is trained again."""
     _streams: dict[int, Stream] = field(default_factory=dict, repr=False)
 
     @property

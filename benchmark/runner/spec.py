@@ -6,8 +6,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
+import torch
+
 from clbench.backbones.model import Backbone
 from clbench.errors import InputError
+from clbench.learning.method_state import MethodState
 from clbench.plugins.loader import LoadedMethod
 from clbench.protocol.access import Sees, StartsFrom
 from clbench.protocol.configuration import Configuration
@@ -22,6 +25,7 @@ from clbench.results.schema import Fingerprints, Result, RunIdentity
 from clbench.results.status import RunStatus
 from clbench.results.store import (
     CHECKPOINTS_FOLDER,
+    MODEL_FILE,
     PREDICTIONS_FILE,
     RESULT_FILE,
     NewerFormatError,
@@ -80,6 +84,45 @@ class RunSpec:
     @property
     def changed_settings(self) -> dict[str, Any]:
         return self.setup.changed_settings(self.method, self.configuration)
+
+    @property
+    def earlier_tasks(self) -> int:
+        """Those that the method has learnt before this run."""
+        return 0
+
+    @property
+    def task_count(self) -> int:
+        """A search that ends after its first tasks still tells a method of all."""
+        whole = self.setup.benchmark.split(len(self.setup.dataset.class_names), self.seed)
+        return self.earlier_tasks + len(self.setup.scenario.tasks(whole, self.method.cls.sees, None))
+
+    @property
+    def classes_per_task(self) -> tuple[int, ...]:
+        """Known without reading an image."""
+        split = self.setup.benchmark.split(len(self.setup.dataset.class_names), self.seed)
+        return split.task_sizes[: self.setup.first_tasks]
+
+    @property
+    def reloads_weights(self) -> bool:
+        """Whether the backbone that a resumed run builds is worth leaving out of checkpoints."""
+        return self.pretrained
+
+    @property
+    def class_names(self) -> list[str]:
+        """Of the classes that it ends with, in the order of their logits."""
+        labels = self.stream.split.official(range(self.tasks[-1].classes.stop))
+        return [self.setup.dataset.class_names[label] for label in labels]
+
+    @property
+    def saves_model(self) -> bool:
+        return self.method.name in self.setup.models_to_save
+
+    @property
+    def notes(self) -> list[str]:
+        return []
+
+    def take_over(self, state: MethodState, device: torch.device) -> None:
+        """Bring a newly built method to where this run starts."""
 
     def build_backbone(self, *, rehearsal: bool = False) -> Backbone:
         """A rehearsal comes before any run has run, so it does without the weights that one would make."""
@@ -207,6 +250,16 @@ class RunSpec:
         return self.folder / CHECKPOINTS_FOLDER
 
     def finished(self) -> Result | None:
+        """As `completed`, but a run is also repeated for a model that was asked for, or for renamed classes."""
+        result = self.completed()
+        lacks_model = (
+            self.saves_model and self.setup.requires_models and not is_whole(self.folder / MODEL_FILE)
+        )
+        names = list(self.setup.dataset.class_names)
+        renamed = result and self.setup.dataset.is_own and result.class_names not in ([], names)
+        return None if lacks_model or renamed else result
+
+    def completed(self) -> Result | None:
         """The complete result on disk, if there is one. A damaged one is simply run again."""
         result, outputs = self._stored(), [self.folder / name for name in (PREDICTIONS_FILE, *self.hands_on)]
         return result if result and result.status == "complete" and all(map(is_whole, outputs)) else None
@@ -229,7 +282,7 @@ class RunSpec:
     def state(self) -> RunState:
         if self.finished():
             return "done"
-        if (self.folder / RESULT_FILE).exists():
+        if (self.folder / RESULT_FILE).exists() and not self.completed():
             return "to retry"
         return "to resume" if self.checkpoint_folder.exists() else "to run"
 

@@ -16,12 +16,13 @@ from clbench.learning import distributed
 from clbench.learning.checkpoints import Checkpoints, discard_states
 from clbench.learning.device_images import ResidentImages
 from clbench.learning.method import Method
+from clbench.learning.method_state import LoadedWeights
 from clbench.learning.rate_sweep import RateSweep
 from clbench.learning.state import capture, restore
 from clbench.results.metrics import accuracy_matrix, count_per_task, summarise
 from clbench.results.ranking import describe_settings
 from clbench.results.schema import Sweep, Trial
-from clbench.runner.loop import Run, build_method
+from clbench.runner.loop import Run, build_with_weights
 from clbench.runner.search import Candidate, Search
 from clbench.runner.spec import RunSpec
 
@@ -55,11 +56,11 @@ class TrialRun(Run):
         self.resident_train = swept.resident_train
         self.resident_test = ResidentImages(self.stream.test, self.device)
 
-    def _build(self) -> Method:
-        method = build_method(self.spec)
+    def _build(self) -> tuple[Method, LoadedWeights]:
+        method, loaded = build_with_weights(self.spec)
         if isinstance(method, RateSweep) and len(self.candidates) > 1:
             method._spread([candidate["lr"] for candidate in self.candidates])
-        return method
+        return method, loaded
 
     def score(self, index: int) -> None:
         """Only the end decides."""
@@ -104,7 +105,7 @@ class SweptRun(Run):
         log.info("  chosen on validation images: %s", describe_settings(best.settings))
         self._chosen, self._number, self._winner = best.settings, number, self._trial(number)
         chosen = replace(self.spec, configuration=self.spec.configuration.at(best.settings))
-        self.method = self._placed(build_method(chosen))
+        self._adopt(*build_with_weights(chosen))
         super().learn_all()
 
     def learn(self, index: int) -> None:
@@ -113,7 +114,9 @@ class SweptRun(Run):
             discard_states(self._winner.checkpoints.folder)
             self._winner = self._trial(self._number)
             self._winner.learn_all()
-        restore(self._winner.method, saved["method"], self.device)
+        self._winner.state.restore(saved["method"], self.device)
+        if len(self._winner.candidates) == 1:
+            return self.state.restore(saved["method"], self.device)
         with self._winner.only(self._chosen):
             restore(self.method, capture(self._winner.method), self.device)
 

@@ -1,0 +1,96 @@
+"""`clbench.load` and `clbench.predict`."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from clbench.data.images import Pixels
+from clbench.data.left_out import LeftOut
+from clbench.data.own_folders import images_below
+from clbench.errors import InputError
+from clbench.learning.state import StateError
+from clbench.models.model import Model
+from clbench.models.saved import SavedModel
+from clbench.plugins.loader import MethodName
+from clbench.progress import progress_bar, show_messages
+from clbench.protocol.execution import Execution
+from clbench.runner.environment import choose_device
+from clbench.runner.hardware import choose_compute_mode, prepare_network
+
+IMAGES_IN_MEMORY = 512
+
+
+@dataclass(frozen=True)
+class Prediction:
+    image: str
+    class_name: str
+    score: float
+    """The softmax of the logits at that class. It is not calibrated."""
+
+
+@dataclass(frozen=True)
+class Predictions:
+    items: list[Prediction]
+    problems: list[str]
+    """One for each image that could not be read."""
+
+
+def load(run: str | Path, *, device: str | None = None, method: MethodName | None = None) -> Model:
+    """The model that a run saved. For a plug-in, this runs the copy of its code in the run's folder.
+
+    `method` is needed only where the run was given a class from a script or a notebook.
+    """
+    saved, where = SavedModel.read(run), choose_device(device)
+    loaded = saved.card.method.load(saved.folder, method)
+    try:
+        trained = saved.rebuilt(loaded.cls)
+    except StateError as error:
+        raise InputError(
+            f"Cannot load {saved.path}. {error} Use the versions of clbench and timm that its result.json "
+            "names, or train it again."
+        ) from None
+    execution = Execution(precision="fp32" if saved.card.precision == "float32" else "auto")
+    weights = sum(parameter.numel() for parameter in trained.backbone.parameters())
+    prepare_network(trained.to(where), choose_compute_mode(execution, where, weights, 0))
+    return Model(trained, saved.card)
+
+
+def predict(
+    run: str | Path, images: str | Path | Sequence[str | Path], *, device: str | None = None
+) -> Predictions:
+    """Classify image files, and the images at any depth of folders. An unreadable one stops no other."""
+    show_messages()
+    files, problems = _files([images] if isinstance(images, str | Path) else images)
+    if not files:
+        raise InputError("\n".join(problems) or "Give at least one image, or a folder of images.")
+    model, items = load(run, device=device), []
+
+    def readable() -> Iterator[tuple[str, Pixels]]:
+        for file in files:
+            try:
+                yield file, model.pixels(file)
+            except InputError as error:
+                problems.append(str(error))
+
+    pending = readable()
+    with progress_bar("Predicting", len(files)) as advance:
+        while batch := dict(islice(pending, IMAGES_IN_MEMORY)):
+            scores, places = model.logits(list(batch.values())).softmax(dim=1).max(dim=1)
+            names = [model.classes[place] for place in places.tolist()]
+            items += map(Prediction, batch, names, scores.tolist())
+            advance(len(batch))
+    return Predictions(items, problems)
+
+
+def _files(given: Sequence[str | Path]) -> tuple[list[str], list[str]]:
+    files, problems, left_out = [], [], LeftOut()
+    for path in (Path(item).expanduser() for item in given):
+        found = images_below(path, left_out) if path.is_dir() else [str(path)] * path.exists()
+        files += found
+        if not found:
+            problems.append(
+                f"{path} {'holds no images' if path.is_dir() else 'does not exist'}. Check the path."
+            )
+    left_out.report()
+    return list(dict.fromkeys(files)), problems

@@ -1,0 +1,1 @@
+"""Trained models: their file, and their use on new images."""

@@ -1,0 +1,88 @@
+"""A trained model, ready for new images."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from clbench.data.decode import as_pixels, decode, shrink
+from clbench.data.images import Pixels
+from clbench.errors import InputError
+from clbench.files import read_bytes
+from clbench.learning.method import Method
+from clbench.learning.passes import eval_mode, inference_batch_size
+from clbench.learning.transforms import Transform
+from clbench.models.saved import ModelCard
+
+AnyImage = str | Path | Image.Image | np.ndarray | Tensor
+
+
+class Model(nn.Module):
+    """Called on a batch from `transform`, it gives one logit for each of `classes`."""
+
+    def __init__(self, method: Method, card: ModelCard) -> None:
+        super().__init__()
+        self.method, self.classes, self._card = method, list(card.classes), card
+        self.eval()
+
+    def forward(self, images: Tensor) -> Tensor:
+        self.method.backbone.compute_mode.follow(images.device)
+        return self.method(images)
+
+    def predict(self, images: AnyImage | Sequence[AnyImage]) -> list[str]:
+        """The class of each image: a file's path, a PIL image, or an array or tensor of 8-bit pixels."""
+        return [self.classes[place] for place in self.logits(images).argmax(dim=1).tolist()]
+
+    @torch.no_grad()
+    def logits(self, images: AnyImage | Sequence[AnyImage]) -> Tensor:
+        """images x classes, on the CPU."""
+        given, size = _listed(images), inference_batch_size(self._transform)
+        with eval_mode(self):
+            parts = [self(self.transform(given[at : at + size])) for at in range(0, len(given), size)]
+        return torch.cat([torch.empty(0, len(self.classes)), *(part.float().cpu() for part in parts)])
+
+    def transform(self, images: AnyImage | Sequence[AnyImage]) -> Tensor:
+        """The run's test transform. The batch is on the model's device."""
+        return self._transform.plain([self.pixels(image) for image in _listed(images)])
+
+    def pixels(self, image: AnyImage) -> Pixels:
+        """Decoded and shrunk as the run's own images were."""
+        if isinstance(image, str | Path):
+            pixels = decode(read_bytes(Path(image).expanduser()), str(image), self._card.whites)
+        else:
+            pixels = as_pixels(
+                image.copy() if isinstance(image, Image.Image) else _picture(image), self._card.whites
+            )
+        return shrink(pixels, self._card.pipeline.stored_side)
+
+    @property
+    def _transform(self) -> Transform:
+        return Transform(self._card.pipeline, next(self.method.backbone.parameters()).device)
+
+
+def _listed(images: AnyImage | Sequence[AnyImage]) -> list[AnyImage]:
+    if isinstance(images, np.ndarray | Tensor):
+        return list(images) if images.ndim == 4 else [images]
+    return [images] if isinstance(images, str | Path | Image.Image) else list(images)
+
+
+def _picture(image: object) -> Image.Image:
+    """Tensors have their channels first, as in torchvision, and arrays last."""
+    array = image
+    if isinstance(image, Tensor):
+        array = (image.permute(1, 2, 0) if image.ndim == 3 else image).detach().cpu().numpy()
+    if isinstance(array, np.ndarray) and array.dtype == np.uint8 and array.size and array.ndim >= 2:
+        if array.shape[2:] in ((), (1,), (3,), (4,)):
+            return Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array)
+    got = (
+        f"{image.dtype} of shape {tuple(image.shape)}"
+        if isinstance(image, np.ndarray | Tensor)
+        else repr(image)[:80]
+    )
+    raise InputError(
+        f"Cannot take {got} as an image. Give a path, a PIL image, or uint8 pixels: an array of height x width "
+        "x 3, or a tensor of 3 x height x width. For a batch that is already transformed, call the model."
+    )

@@ -1,0 +1,128 @@
+"""`model.safetensors`: all weights of a trained method, and all that it takes to build it again."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from safetensors import SafetensorError
+from torch import Tensor
+
+from clbench.backbones.blueprint import Blueprint
+from clbench.backbones.info import BackboneInfo
+from clbench.backbones.source import BackboneSource
+from clbench.errors import InputError
+from clbench.learning.method import Method
+from clbench.learning.method_state import MethodState
+from clbench.learning.passes import eval_mode
+from clbench.learning.randomness import globals_restored, seed_globals
+from clbench.learning.state import FORMAT_VERSION, StateError, load_tree, save_tree
+from clbench.models.method_code import MethodRecord
+from clbench.protocol.benchmark import Pipeline
+from clbench.protocol.settings import Settings, validated
+from clbench.results.schema import Record
+from clbench.results.store import MODEL_FILE, finished_run
+
+# As a share of the logits' size. It leaves room for another device's arithmetic.
+WITNESS_TOLERANCE = 0.02
+
+
+class ModelCard(Record):
+    run: str
+    method: MethodRecord
+    config: dict[str, Any]
+    seed: int
+    tasks: int
+    classes: list[str]
+    """In the order of the logits."""
+    pipeline: Pipeline
+    whites: dict[str, float]
+    precision: str
+    backbone: BackboneInfo
+    weights: str
+    architecture: str
+    blueprint: Blueprint
+
+
+@dataclass(frozen=True)
+class SavedModel:
+    path: Path
+    card: ModelCard
+    state: dict[str, Any]
+    witness: Tensor
+    """Its logits for two fixed patterns, by which a rebuilt model shows that it is the same."""
+
+    @classmethod
+    def read(cls, run: str | Path) -> Self:
+        path = Path(run).expanduser()
+        folder = path.parent if path.is_file() else path
+        file = path if path.suffix == ".safetensors" and path.is_file() else folder / MODEL_FILE
+        if not file.is_file():
+            _, result = finished_run(run)
+            raise InputError(
+                f"The run in {folder} kept no model. Repeat its command with --save-model, which trains it "
+                f"again. That command was:\n  {result.environment.command}"
+            )
+        try:
+            content = load_tree(file, sealed=True)
+            return cls(file, ModelCard.model_validate(content["card"]), content["state"], content["witness"])
+        except (SafetensorError, KeyError, TypeError, ValueError) as error:
+            raise InputError(
+                f"{file} is damaged, or is no model of clbench ({str(error)[:200]}). Copy it again, or repeat "
+                "its run's command with --save-model."
+            ) from None
+
+    @property
+    def folder(self) -> Path:
+        return self.path.parent
+
+    def write(self) -> None:
+        content = {"card": self.card.model_dump(), "state": self.state, "witness": self.witness}
+        save_tree(self.path, content, FORMAT_VERSION)
+
+    @property
+    def backbone(self) -> BackboneSource:
+        """The network's shape. Its weights come with the method's state."""
+        card = self.card
+        mean, std = card.pipeline.mean, card.pipeline.std
+        assert mean is not None
+        assert std is not None
+        return BackboneSource(
+            card.backbone,
+            card.architecture,
+            card.blueprint,
+            None,
+            mean,
+            std,
+            card.pipeline.size,
+            card.weights,
+        )
+
+    def config(self, cls: type[Method]) -> Settings:
+        return validated(cls.Config, self.card.config, "setting")
+
+    def untrained(self, cls: type[Method], config: Settings) -> Method:
+        with globals_restored():
+            seed_globals(self.card.seed, "method")
+            return cls(self.backbone.build(self.card.pipeline.size, pretrained=True), config)
+
+    def rebuilt(self, cls: type[Method]) -> Method:
+        """On the CPU, in float32. Raises StateError unless it is the model that was saved."""
+        method = self.untrained(cls, self.config(cls))
+        MethodState(method).restore(self.state, torch.device("cpu"))
+        logits, finite = witness_of(method, self.card.pipeline.size), self.witness.isfinite()
+        size = float(self.witness[finite].abs().max()) if finite.any() else 0
+        if logits.shape != self.witness.shape or not torch.allclose(
+            logits, self.witness, rtol=0, atol=WITNESS_TOLERANCE * size, equal_nan=True
+        ):
+            raise StateError("Built again, the model gives other logits than it did after training.")
+        return method
+
+
+@torch.no_grad()
+def witness_of(method: Method, size: int) -> Tensor:
+    waves = torch.arange(2 * 3 * size**2, dtype=torch.float64).mul(math.tau / (size + 0.37)).sin()
+    images = waves.float().view(2, 3, size, size).to(next(method.backbone.parameters()).device)
+    with globals_restored(), eval_mode(method), method.backbone.compute_mode.in_float32():
+        return method(images).float().cpu()
