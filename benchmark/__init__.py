@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from clbench.api.analyze import Analysis, analyze
     from clbench.api.check import check
+    from clbench.api.compare import RunComparison, compare
+    from clbench.api.paper import figure, table
     from clbench.api.data import check_data, fetch_data
     from clbench.api.leaderboard import build_leaderboard, export_table, leaderboard_frame
     from clbench.api.listing import list_add_ons, list_backbones, list_benchmarks, list_methods, list_suites
@@ -43,10 +45,12 @@ if TYPE_CHECKING:
 _MODULES = {
     "api.analyze": ["Analysis", "analyze"],
     "api.check": ["check"],
+    "api.compare": ["RunComparison", "compare"],
     "api.data": ["check_data", "fetch_data"],
     "api.leaderboard": ["build_leaderboard", "export_table", "leaderboard_frame"],
     "api.listing": ["list_add_ons", "list_backbones", "list_benchmarks", "list_methods", "list_suites"],
     "api.new_method": ["new_method"],
+    "api.paper": ["figure", "table"],
     "api.predict": ["Prediction", "Predictions", "load", "predict"],
     "api.run": ["Report", "run"],
     "api.status": ["status"],

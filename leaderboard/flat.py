@@ -1,26 +1,37 @@
 """Every row of every ranking, as numbers."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
+from clbench.leaderboard.measures import COSTS
 from clbench.leaderboard.table import Table
 from clbench.results.intervals import interval
 from clbench.results.pretraining import compare_strategies
-from clbench.results.ranking import Entry, describe_settings, rank
+from clbench.results.ranking import Entry, describe_settings, rank, varied_settings
 from clbench.results.schema import Result
 
 ALL_RESULTS = "all"
 _METRICS = ("inc_acc", "learning_acc", "forgetting")
-_TEXT = ("benchmark", "backbone", "overrides", "method", "role", "seeds", "entry", "checked")
+_TEXT = ("benchmark", "backbone", "overrides", "method", "role", "seeds", "entry", "checked", "name")
 
 
-def flat_rows(results: Sequence[Result]) -> list[dict[str, Any]]:
-    rows = []
-    for ranking in rank(results):
-        rows += [_row(entry, entry.unranked_because or "ranked") for entry in ranking.entries]
-        rows += [_row(ranking.reference, "reference")] if ranking.reference else []
+def flat_rows(results: Sequence[Result], *, per_seed: bool = False) -> list[dict[str, Any]]:
+    """Each setting that varies between a method's rows is a column."""
+    rankings, entries = rank(results), []
+    for ranking in rankings:
+        entries += [(entry, entry.unranked_because or "ranked") for entry in ranking.entries]
+        entries += [(ranking.reference, "reference")] if ranking.reference else []
     for point in (point for comparison in compare_strategies(results) for point in comparison.points):
-        rows.append(_row(point.as_row(), "pretraining"))
+        entries.append((point.as_row(), "pretraining"))
+    if per_seed:
+        entries = [(replace(entry, runs=(run,)), role) for entry, role in entries for run in entry.runs]
+    keys = dict.fromkeys(key for varied in varied_settings(rankings).values() for key in varied)
+    rows = []
+    for entry, role in entries:
+        run, row = entry.runs[0], _row(entry, role)
+        row |= {"seed": run.seed, "run": run.id} if per_seed else {}
+        rows.append(row | {f"setting.{key}" if key in row else key: run.config.get(key) for key in keys})
     return rows
 
 
@@ -51,4 +62,6 @@ def _row(entry: Entry, role: str) -> dict[str, Any]:
         **{name: round(entry.cost(name)) for name in ("memory_images", "flops", "state_bytes")},
         "entry": run.origin.entry,
         "checked": run.origin.trust,
+        "name": run.method,
+        **{name: (found := COSTS[name].of(entry)) and round(found[0]) for name in ("added_bytes", "prediction_flops")},
     }

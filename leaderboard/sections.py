@@ -1,11 +1,15 @@
 """What the pages show of a ranking, of a suite's standings, and of one method's row."""
 
+from collections import Counter
 from collections.abc import Sequence
-from statistics import fmean
+from dataclasses import replace
 from typing import Any
 
 from clbench.leaderboard import plots, tables
-from clbench.leaderboard.table import Table
+from clbench.leaderboard.measures import COSTS
+from clbench.leaderboard.paper import paper_table
+from clbench.leaderboard.run_page import has_page
+from clbench.leaderboard.table import Cell, Row, Table, page_of
 from clbench.protocol.scenarios.base import SCENARIOS
 from clbench.results.ranking import Entry, Ranking, describe_settings, settings_in_use
 from clbench.results.schema import Result, TuningLog
@@ -19,7 +23,8 @@ def ranking_section(ranking: Ranking, name: str) -> Section:
     rivals, references = _rivals_and_references(ranking)
 
     def against(cost: str, title: str) -> plots.Figure:
-        points = {entry.label: (entry.cost(cost), entry.accuracy) for entry in [*rivals, *references]}
+        amounts = ((entry, COSTS[cost].of(entry)) for entry in [*rivals, *references])
+        points = {entry.label: (amount[0], entry.accuracy) for entry, amount in amounts if amount}
         return plots.points_by_cost(points, title, accuracy)
 
     return {
@@ -31,9 +36,23 @@ def ranking_section(ranking: Ranking, name: str) -> Section:
         "curves": None if run.kind == "probe" else _curves(ranking),
         "costs": {
             "Accuracy against compute": against("flops", "FLOPs of learning"),
-            "Accuracy against state": against("state_bytes", "Bytes carried between tasks"),
+            "Accuracy against added state": against("added_bytes", "Bytes kept besides the backbone"),
+            "Accuracy against the cost of a prediction": against("prediction_flops", "FLOPs for one image"),
         },
     }
+
+
+def backbone_table(rankings: Sequence[Ranking], name: str) -> Table | None:
+    """The methods that ran on more than one backbone."""
+    current = [ranking.only(lambda entry: not entry.runs[0].origin.superseded) for ranking in rankings]
+    starts = {(row.runs[0].method, found.overrides, row.runs[0].backbone) for found in current for row in found.ranked}
+    counts = Counter(start[:2] for start in starts)
+    shared = [
+        replace(found, entries=tuple(row for row in found.ranked if counts[row.runs[0].method, found.overrides] > 1))
+        for found in current
+    ]
+    shared = [ranking for ranking in shared if ranking.entries]
+    return paper_table(shared, name=name) if shared else None
 
 
 def standings_section(standings: Standings, name: str) -> Section:
@@ -76,18 +95,22 @@ def _references(ranking: Ranking) -> list[tuple[str, str, Entry | None]]:
 
 def row_section(entry: Entry, name: str) -> Section:
     run = entry.runs[0]
-    rows = zip(*(each.accuracy for each in entry.runs), strict=True)
-    matrix = [[fmean(cell) for cell in zip(*row, strict=True)] for row in rows]
     return {
         "entry": entry,
         "run": run,
         "overrides": describe_settings(run.overrides),
         "relative": tables.as_relative(entry.relative),
-        "table": Table.of(name, map(_seed_row, entry.runs), ["Hardware", "Run"]),
-        "matrix": plots.accuracy_matrix(matrix) if len(matrix) > 1 else None,
+        "table": _seed_table(entry, name),
+        "matrix": plots.accuracy_matrix(entry.matrix) if len(run.accuracy) > 1 else None,
         "settings": settings_in_use(run.config),
         "searches": [_search(log, f"{name}-search-{number}") for number, log in enumerate(run.tuning, 1)],
     }
+
+
+def _seed_table(entry: Entry, name: str) -> Table:
+    table = Table.of(name, map(_seed_row, entry.runs), ["Hardware", "Run"])
+    links = [Cell(run.id, page=page_of("run", run.id) * has_page(run)) for run in entry.runs]
+    return replace(table, rows=[Row([*row.cells[:-1], link]) for row, link in zip(table.rows, links, strict=True)])
 
 
 def _seed_row(run: Result) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""The site: an overview, and a page for each suite, benchmark and method."""
+"""The site: an overview, and a page for each suite, benchmark, method and run."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,7 +9,8 @@ from typing import Any
 from clbench.leaderboard import published
 from clbench.leaderboard.pages import write_pages
 from clbench.leaderboard.probe_sections import pretraining_section, suite_section
-from clbench.leaderboard.sections import Section, ranking_section, row_section, standings_section
+from clbench.leaderboard.run_page import has_page, run_page
+from clbench.leaderboard.sections import Section, backbone_table, ranking_section, row_section, standings_section
 from clbench.leaderboard.table import Table, page_of, slug
 from clbench.protocol.registry import Suite, benchmarks, suites
 from clbench.protocol.scenarios.base import SCENARIOS
@@ -47,6 +48,11 @@ class Leaderboard:
                 for key, page in self._benchmarks.items()
             },
             **{page_of("method", key): ("method.html", page) for key, page in self._methods.items()},
+            **{
+                page_of("run", run.id): ("run.html", run_page(run, self.registered))
+                for entry in self._rows()
+                for run in filter(has_page, entry.runs)
+            },
         }
 
     def tables(self) -> dict[str, Table]:
@@ -76,6 +82,7 @@ class Leaderboard:
             "protocol": protocol,
             "suites": [suite.name for suite in suites().values() if name in suite.benchmarks],
             "rankings": [ranking_section(ranking, self._name(name)) for ranking in rankings],
+            "backbones": backbone_table(rankings, self._name(f"{name}-backbones")),
             "comparisons": comparisons,
             "is_filled": bool(rankings or comparisons),
             "has_rows": bool(comparisons or any(found.entries for found in rankings)),
@@ -129,7 +136,7 @@ class Leaderboard:
 
     def _rows(self) -> Iterator[Entry]:
         for ranking in self.rankings:
-            yield from [*ranking.entries, *filter(None, [ranking.reference])]
+            yield from ranking.rows
         for comparison in self.comparisons:
             yield from (point.as_row() for point in comparison.points)
 

@@ -15,6 +15,7 @@ class Cell:
     value: float | None = None
     """What it sorts by, where its text does not start with that number."""
     page: str = ""
+    is_best: bool = False
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,9 @@ class Table:
     columns: Sequence[str]
     rows: Sequence[Row]
     text_columns: frozenset[str]
+    caption: str = ""
+    groups: Sequence[str] = ()
+    """For each column, the heading that it shares with its neighbours. Its name then starts with that."""
 
     @classmethod
     def of(cls, name: str, rows: Iterable[Mapping[str, str]], text_columns: Iterable[str]) -> "Table":

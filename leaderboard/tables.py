@@ -3,19 +3,28 @@
 from collections.abc import Iterator, Sequence
 
 from clbench.leaderboard import published
+from clbench.leaderboard.measures import COSTS
 from clbench.leaderboard.table import GAP, Cell, Row, Table, page_of
 from clbench.protocol.scenarios.base import SCENARIOS
-from clbench.results.intervals import Interval, interval, paired_difference, verdict
+from clbench.results.intervals import FEW_TEST_IMAGES, Interval, interval, paired_difference, verdict, wilson
 from clbench.results.ranking import Entry, Ranking, describe_settings
 from clbench.results.standings import Standing, Standings
 
 _TEXT_COLUMNS = frozenset({"Method", "Checked"})
+COST_COLUMNS = {
+    "Time": "seconds",
+    "Compute": "flops",
+    "Added state": "added_bytes",
+    "One prediction": "prediction_flops",
+}
 
 
 def ranking_table(ranking: Ranking, name: str = "") -> Table:
     """Best first, with the scratch reference last."""
     metrics, first = SCENARIOS[ranking.example.scenario].columns, next(iter(ranking.ranked), None)
     score, *others = metrics
+    images = sum(ranking.example.test_counts)
+    is_few = images < FEW_TEST_IMAGES
 
     def row(entry: Entry, place: int, aside: str) -> Row:
         behind = (
@@ -28,12 +37,11 @@ def ranking_table(ranking: Ranking, name: str = "") -> Table:
             _method(entry, aside),
             Cell(as_relative(entry.relative)),
             Cell(as_interval(interval(list(entry.by_seed.values())))),
+            *[Cell(as_range(entry.accuracy, images))] * is_few,
             Cell(as_interval(behind, "+")),
             *(Cell(_mean(entry.metric(metrics[title]))) for title in others),
             Cell(str(len(entry.seeds)) + "".join(f" ({seed} failed)" for seed in entry.failed_seeds)),
-            Cell(_duration(entry.cost("seconds")), entry.cost("seconds")),
-            Cell(scaled(entry.cost("flops"), "FLOP"), entry.cost("flops")),
-            Cell(scaled(entry.cost("state_bytes"), "B"), entry.cost("state_bytes")),
+            *(_cost(entry, cost) for cost in COST_COLUMNS.values()),
             _checked([entry]),
         ]
         return Row(cells, None if aside else entry.replays, bool(aside))
@@ -43,19 +51,30 @@ def ranking_table(ranking: Ranking, name: str = "") -> Table:
         for place, entry in enumerate(ranking.entries, 1)
     ]
     rows += [row(ranking.reference, len(rows) + 1, "reference")] if ranking.reference else []
-    columns = ["Rank", "Method", "vs. scratch", score, "vs. first", *others]
-    return Table(name, [*columns, "Seeds", "Time", "Compute", "State", "Checked"], rows, _TEXT_COLUMNS)
+    columns = ["Rank", "Method", "vs. scratch", score, *[f"Range on {images} images"] * is_few, "vs. first"]
+    return Table(name, [*columns, *others, "Seeds", *COST_COLUMNS, "Checked"], rows, _TEXT_COLUMNS)
 
 
 def ranking_notes(ranking: Ranking) -> list[str]:
+    has_denominator = SCENARIOS[ranking.example.scenario].reference_seeds != 0
     notes = [
-        reference_note(ranking) if ranking.reference else _by_accuracy_note([ranking]),
+        reference_note(ranking) if ranking.reference else _by_accuracy_note([ranking]) * has_denominator,
+        few_images_note(sum(ranking.example.test_counts)),
         verdict({entry.label: entry.by_seed for entry in ranking.ranked}, "points"),
     ]
-    notes += _caveats(ranking.ranked)
-    remarks = {f"{entry.label}: {note}": None for entry in ranking.entries for note in entry.runs[0].notes}
+    return [*filter(None, notes), *_caveats(ranking.ranked), *remarks(ranking)]
+
+
+def remarks(ranking: Ranking) -> list[str]:
+    """What single rows have to say."""
+    notes = {f"{entry.label}: {note}": None for entry in ranking.entries for note in entry.runs[0].notes}
     swept = [entry for entry in [*ranking.entries, ranking.reference] if entry and entry.runs[0].sweep]
-    return [*filter(None, notes), *remarks, *map(_chosen_note, swept)]
+    return [*notes, *map(_chosen_note, swept)]
+
+
+def few_images_note(images: int) -> str:
+    note = f"With only {images} test images, the true accuracy may lie anywhere in the range (95%, Wilson)."
+    return note * (images < FEW_TEST_IMAGES)
 
 
 def reference_note(ranking: Ranking) -> str:
@@ -168,11 +187,13 @@ def as_interval(found: Interval | None, sign: str = "", unit: str = "") -> str:
     return f"{found.mean:{sign}.1f}{unit}" + ("" if found.margin is None else f" ± {found.margin:.1f}")
 
 
-def scaled(amount: float, unit: str) -> str:
-    prefixes = ["", "k", "M", "G", "T", "P", "E"]
-    while amount >= 999.5 and len(prefixes) > 1:
-        amount, prefixes = amount / 1000, prefixes[1:]
-    return f"{amount:.3g} {prefixes[0]}{unit}"
+def as_range(accuracy: float, images: int) -> str:
+    return "{:.0f} to {:.0f}".format(*wilson(accuracy, images))
+
+
+def _cost(entry: Entry, name: str) -> Cell:
+    found = COSTS[name].of(entry)
+    return Cell(COSTS[name].text(entry) or GAP, found[0] if found else None)
 
 
 def _method(entry: Entry, aside: str) -> Cell:
@@ -192,9 +213,3 @@ def _chosen_note(entry: Entry) -> str:
 
 def _mean(value: tuple[float, float | None] | None) -> str:
     return GAP if value is None else f"{value[0]:.1f}"
-
-
-def _duration(seconds: float) -> str:
-    if seconds < 100:
-        return f"{seconds:.0f} s"
-    return f"{seconds / 60:.1f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"

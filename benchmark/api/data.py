@@ -12,7 +12,8 @@ from clbench.inspection.contact_sheet import write_contact_sheet
 from clbench.progress import show_messages
 from clbench.protocol.benchmark import Benchmark
 from clbench.runner.account import account_of
-from clbench.runner.request import RunRequest, listed
+from clbench.names import listed
+from clbench.runner.request import RunRequest
 from clbench.runner.resolve import setups_of
 from clbench.runner.setup import Setup, with_probes
 

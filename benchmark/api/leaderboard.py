@@ -50,7 +50,7 @@ def export_table(folders: Folders = None, *, format: str, table: str = ALL_RESUL
     """One table as csv, markdown or latex. A table's name stands beneath it on the site."""
     if format not in FORMATS:
         raise unknown_name("format", format, ["html", *FORMATS])
-    found = _collected(_paths(folders))
+    found = results_in(folders)
     tables = (
         {ALL_RESULTS: flat_table(found.results)}
         if table == ALL_RESULTS
@@ -61,22 +61,28 @@ def export_table(folders: Folders = None, *, format: str, table: str = ALL_RESUL
     return Export(FORMATS[format].render(tables[table]), found.problems)
 
 
-def leaderboard_frame(folders: Folders = None, *, table: str = ALL_RESULTS) -> "pd.DataFrame":
+def leaderboard_frame(folders: Folders = None, *, table: str = ALL_RESULTS, per_seed: bool = False) -> "pd.DataFrame":
     """By default a row of numbers for each method, benchmark and backbone; else a table as the site shows it.
 
-    What was left out is in `frame.attrs["problems"]`.
+    With `per_seed`, each run has its own row. What was left out is in `frame.attrs["problems"]`.
     """
     import pandas as pd
 
-    found = _collected(_paths(folders))
+    if per_seed and table != ALL_RESULTS:
+        raise InputError("A table of the site has no rows for single seeds. Leave out `table` or `per_seed`.")
+    found = results_in(folders)
     if table == ALL_RESULTS:
-        frame = pd.DataFrame(flat_rows(found.results))
+        frame = pd.DataFrame(flat_rows(found.results, per_seed=per_seed))
     elif table in (tables := Leaderboard(found.results).tables()):
         frame = pd.DataFrame(tables[table].texts(), columns=tables[table].columns)
     else:
         raise unknown_name("table", table, [ALL_RESULTS, *tables])
     frame.attrs["problems"] = found.problems
     return frame
+
+
+def results_in(folders: Folders) -> Collection:
+    return _collected(_paths(folders))
 
 
 def _paths(folders: Folders) -> list[Path]:

@@ -13,6 +13,11 @@ from clbench.api.command import command
 from clbench.errors import unknown_name
 from clbench.launch import local, slurm
 from clbench.launch.publishing import publish
+from clbench.files import write_text
+from clbench.leaderboard.export import as_latex
+from clbench.leaderboard.paper import paper_table
+from clbench.leaderboard.table import Table, slug
+from clbench.names import listed
 from clbench.learning import distributed
 from clbench.learning.journal import require_tensorboard
 from clbench.progress import quiet, show_messages
@@ -51,6 +56,10 @@ class Report:
     """Likewise for the suites of probes."""
     submitted: list[str] = field(default_factory=list)
     """Slurm's ids, where the runs were handed to it. There are no results then."""
+    table: Table | None = None
+    """Of this command's runs, after a grid or with several backbones."""
+    table_file: Path | None = None
+    """That table in LaTeX."""
 
     @property
     def failed(self) -> list[Result]:
@@ -114,12 +123,30 @@ def _report(plan: Plan, planned: PlanOverview, results: list[Result]) -> Report:
     of_probes = {spec.id for spec in plan.specs if isinstance(spec.setup, ProbeSetup)}
     ranked = [result for result in results if result.id not in of_probes]
     folders = {spec.id: spec.folder for spec in plan.specs}
+    rankings = [ranking for ranking in rank(stored) if ranking.shows(ranked)]
+    table, table_file = _own_table(plan.request, rankings, {result.id for result in ranked})
     return Report(
         planned,
         results,
         [folders[result.id] for result in results],
-        [ranking for ranking in rank(stored) if ranking.shows(ranked)],
+        rankings,
         page,
         [found for found in compare_strategies(stored) if found.shows(results)],
         [found for found in summarise_probe_suites(stored) if found.shows(results)],
+        table=table,
+        table_file=table_file,
     )
+
+
+def _own_table(request: RunRequest, rankings: list[Ranking], ids: set[str]) -> tuple[Table | None, Path | None]:
+    own = [ranking.only(lambda entry: any(run.id in ids for run in entry.runs)) for ranking in rankings]
+    own = [ranking for ranking in own if ranking.entries]
+    keys = [*(request.grid or {}), *["backbone"] * (len(listed(request.backbone)) > 1)]
+    if not (own and keys):
+        return None, None
+    methods = dict.fromkeys(entry.runs[0].method for ranking in own for entry in ranking.entries)
+    benchmarks = dict.fromkeys(ranking.example.benchmark for ranking in own)
+    table = paper_table(own, name=slug("-".join([*methods, "on", *benchmarks, "by", *keys])))
+    path = request.out_folder / "tables" / f"{table.name}.tex"
+    write_text(path, as_latex(table), durable=False)
+    return table, path

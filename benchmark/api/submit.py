@@ -2,6 +2,8 @@
 
 import logging
 import os
+from collections import defaultdict
+from itertools import takewhile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -9,18 +11,20 @@ from clbench.api.check import check
 from clbench.entries import layout
 from clbench.entries.layout import Conformance, Manifest, Metadata
 from clbench.entries.pack import pack_plugin, pack_results, staging_folder
-from clbench.entries.verify import entries_in, verify_entry
+from clbench.entries.verify import entries_in, protocol_seeds, verify_entry
 from clbench.errors import InputError, RunError, raise_together, unknown_name
 from clbench.plugins.loader import LoadedMethod, load_method
 from clbench.plugins.registry import built_in_methods, methods
 from clbench.progress import show_messages
 from clbench.protocol.settings import validated
-from clbench.results.identity import reference_key
+from clbench.results.identity import reference_key, row_key
+from clbench.results.ranking import label_of
+from clbench.protocol.registry import benchmarks
 from clbench.results.schema import Result
 from clbench.results.shipped import shipped_references
 from clbench.results.store import read_results, result_files
 from clbench.runner.environment import require_writable
-from clbench.runner.request import listed
+from clbench.names import listed
 
 log = logging.getLogger(__name__)
 
@@ -103,20 +107,39 @@ def _chosen(source: Path, method_names: Sequence[str], benchmark_names: Sequence
         named = result.method in (method_names or [result.method])
         return named and result.benchmark in (benchmark_names or [result.benchmark]) and not result.probe_of
 
-    if failed := [result for result in stored.values() if result.status == "failed" and wanted(result)]:
-        raise InputError(
-            f"{failed[0].method} on {failed[0].benchmark} failed on seed {failed[0].seed}. Run it again, or "
-            "leave it out with --method or --benchmark."
-        )
-    ids = {result.id for result in complete if wanted(result)}
+    ids = _within_protocol([result for result in stored.values() if wanted(result)])
     ids |= {result.stage.stage_a or "" for result in complete if result.id in ids and result.stage}
     ids |= {result.id for result in complete if result.probe_of in ids}
     keys = {reference_key(result) for result in complete if result.id in ids}
     keys -= set(map(reference_key, shipped_references()))
     ids |= {result.id for result in complete if result.is_reference and reference_key(result) in keys}
     if not ids:
-        raise InputError(f"{source} holds no such finished run. Make some with `clbench run --out {source}`.")
+        raise InputError(f"{source} holds no finished run that can be packed. Make some with `clbench run --out {source}`, without --seeds.")
     return {path: result for path, result in stored.items() if result.id in ids}
+
+
+def _within_protocol(results: Sequence[Result]) -> set[str]:
+    """The ids of each row's runs on its benchmark's first seeds. The others are listed, and stay behind."""
+    rows, registered, ids = defaultdict(list), benchmarks(), set()
+    for result in results:
+        rows[row_key(result)].append(result)
+    for runs in rows.values():
+        by_seed, row = {run.seed: run for run in runs}, f"{label_of(runs[0])} on {runs[0].benchmark}"
+        asked = protocol_seeds(runs[0], registered) or tuple(by_seed)
+        if failed := [seed for seed in asked if seed in by_seed and by_seed[seed].status == "failed"]:
+            if not (runs[0].changed_settings or runs[0].execution):
+                raise InputError(
+                    f"{row} failed on seed {failed[0]}. Run it again, or leave it out with --method or "
+                    "--benchmark."
+                )
+            log.warning("Left out: %s, which failed on seed %d.", row, failed[0])
+            continue
+        kept = list(takewhile(by_seed.__contains__, asked))
+        ids |= {by_seed[seed].id for seed in kept}
+        if rest := ", ".join(str(seed) for seed in by_seed if seed not in kept):
+            order = ", ".join(map(str, asked))
+            log.warning("Left out: %s, seed %s. A row takes the seeds %s, in that order.", row, rest, order)
+    return ids
 
 
 def _require_new(results: Mapping[Path, Result], entries: Path) -> None:

@@ -14,7 +14,7 @@ from typing import Annotated, Any
 import typer
 
 from clbench.api.command import typed_as
-from clbench.cli import data, entries, leaderboard, listing, methods, predict, run, status
+from clbench.cli import compare, data, entries, leaderboard, listing, methods, paper, predict, run, status
 from clbench.cli.options import ReportingRepeats
 from clbench.errors import InputError, RunError
 from clbench.interrupts import Terminated
@@ -73,6 +73,9 @@ _COMMANDS: list[tuple[typer.Typer, str, Callable[..., None]]] = [
     (app, "status", status.status),
     (app, "list", listing.list_),
     (app, "leaderboard", leaderboard.leaderboard),
+    (app, "compare", compare.compare),
+    (app, "table", paper.table),
+    (app, "figure", paper.figure),
     (app, "new-method", methods.new_method),
     (app, "check", methods.check),
     (app, "tune", methods.tune),

@@ -14,12 +14,13 @@ from clbench.errors import InputError
 from clbench.files import write_text
 
 LOOPBACK, DEFAULT_PORT = "127.0.0.1", 8000
+Folders = Annotated[list[Path] | None, typer.Argument(help="Default: runs and submissions.")]
 
 log = logging.getLogger(__name__)
 
 
 def leaderboard(
-    folders: Annotated[list[Path] | None, typer.Argument(help="Default: runs and submissions.")] = None,
+    folders: Folders = None,
     out: Annotated[Path | None, typer.Option(help="The site's folder, or an export's file.")] = None,
     format: Annotated[
         str, typer.Option(metavar="html|csv|latex|markdown", help="The site, or one table.")
@@ -44,15 +45,25 @@ def leaderboard(
         if serve:
             _serve(site.page.parent, port)
         raise typer.Exit(1 if site.problems else 0)
-    if out and out.is_dir():
-        raise InputError(f"{out} is a folder, and an export is one file. Give --out a file's name.")
+    require_file(out)
     export = clbench.export_table(folders, format=format, table=table or "all")
-    _report(export.problems)
+    if format == "latex":
+        log.info("This is the site's table, where ± is a 95% interval. For a paper's, use `clbench table`.")
     if out:
         write_text(out, export.text)
     else:
         print(export.text, end="")
-    raise typer.Exit(1 if export.problems else 0)
+    finish(export.problems)
+
+
+def require_file(out: Path | None) -> None:
+    if out and out.is_dir():
+        raise InputError(f"{out} is a folder, and an export is one file. Give --out a file's name.")
+
+
+def finish(problems: list[str]) -> None:
+    _report(problems)
+    raise typer.Exit(1 if problems else 0)
 
 
 def _report(problems: list[str]) -> None:

@@ -15,7 +15,7 @@ _WIDTH_WHEN_PIPED = 200
 
 
 def print_table(
-    columns: Sequence[str], rows: Iterable[Sequence[str]], *, numbers: Sequence[str] = ()
+    columns: Sequence[str], rows: Iterable[Sequence[str | Text]], *, numbers: Sequence[str] = ()
 ) -> None:
     """Cells are never read as markup and never cut short. The columns in `numbers` align right."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
@@ -23,7 +23,7 @@ def print_table(
         numeric = column in numbers
         table.add_column(column, justify="right" if numeric else "left", no_wrap=numeric, overflow="fold")
     for row in rows:
-        table.add_row(*map(Text, row))
+        table.add_row(*(Text.assemble(cell) for cell in row))
     console = Console(highlight=False)
     if not console.is_terminal:
         console.width = _WIDTH_WHEN_PIPED
@@ -35,6 +35,6 @@ def print_table(
 def show_table(table: "TextTable") -> None:
     print_table(
         table.columns,
-        table.texts(),
+        ([Text(cell.text, style="bold" * cell.is_best) for cell in row.cells] for row in table.rows),
         numbers=[name for name in table.columns if name not in table.text_columns],
     )

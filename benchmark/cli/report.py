@@ -7,19 +7,22 @@ from itertools import groupby
 from clbench.api.run import Report
 from clbench.cli.output import print_table, show_table
 from clbench.leaderboard import probe_tables
-from clbench.leaderboard.tables import ranking_notes, ranking_table
+from clbench.leaderboard.tables import ranking_notes, ranking_table, remarks
+from clbench.leaderboard.paper import TUNE_INSTEAD
+from clbench.results.store import MODEL_FILE
 from clbench.results.pretraining import Comparison
-from clbench.results.ranking import describe_settings, settings_in_use
+from clbench.results.ranking import describe_settings, label_of, settings_in_use
 from clbench.runner.overview import PlannedRun, PlanOverview
 
 # A terminal has no room for more probes side by side; the page shows them all.
 MAX_PROBE_COLUMNS = 4
+MAX_FOLDERS = 6
 
 
-def print_report(report: Report) -> None:
-    for ranking in report.rankings:
+def print_report(report: Report, *, is_grid: bool = False) -> None:
+    for ranking in [] if is_grid else report.rankings:
         print(ranking.title + _custom(ranking.overrides))
-        show_table(ranking_table(ranking).without("Rank", "Learning", "Compute", "State", "Checked"))
+        show_table(ranking_table(ranking).without("Rank", "Learning", "Compute", "Added state", "One prediction", "Checked"))
         print(*ranking_notes(ranking), "", sep="\n")
     for summary in report.summaries:
         print(f"{summary.suite} on {summary.backbone}{_custom(summary.overrides)}, relative to scratch")
@@ -27,11 +30,30 @@ def print_report(report: Report) -> None:
         print()
     for comparison in report.comparisons:
         _print_comparison(comparison)
+    if report.table:
+        show_table(report.table)
+        notes = [note for found in report.rankings for note in remarks(found)] + [TUNE_INSTEAD] if is_grid else []
+        print(report.table.caption, *notes, f"In LaTeX: {report.table_file}", "", sep="\n")
     for result in report.failed:
         print(f"Failed: {result.method} on {result.benchmark}, seed {result.seed}. {result.error}")
     if skipped := len(report.plan.runs) - len(report.results):
         print(f"Not started, because they need a run that failed: {skipped}.")
+    _print_folders(report)
     print(f"Leaderboard: {report.page}")
+
+
+def _print_folders(report: Report) -> None:
+    """What `compare`, `predict` and `--continue-from` take."""
+    own = [
+        (result, folder)
+        for result, folder in zip(report.results, report.folders, strict=True)
+        if result.status == "complete" and not result.is_shared
+    ]
+    for result, folder in own[:MAX_FOLDERS]:
+        saved = ", with its model" * (folder / MODEL_FILE).is_file()
+        print(f"Run of {label_of(result)}{saved}: {folder}")
+    if len(own) > MAX_FOLDERS:
+        print(f"And {len(own) - MAX_FOLDERS} more runs.")
 
 
 def _print_comparison(comparison: Comparison) -> None:

@@ -65,6 +65,6 @@ def run(
             f"Follow them with: clbench status {out}"
         )
     elif report.page:
-        print_report(report)
+        print_report(report, is_grid=bool(grid))
     if report.failed:
         raise typer.Exit(1)

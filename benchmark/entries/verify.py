@@ -136,6 +136,12 @@ def _digest_or_none(folder: Path) -> str | None:
         return None
 
 
+def protocol_seeds(run: Result, registered: Mapping[str, Benchmark]) -> tuple[int, ...]:
+    """None where the run's benchmark is not known, or its seeds were overridden."""
+    benchmark = _benchmark_of(run, registered)
+    return benchmark.seeds if benchmark and "seeds" not in run.overrides else ()
+
+
 def missing_seeds(results: list[Result], registered: Mapping[str, Benchmark]) -> Iterator[str]:
     """A row holds the benchmark's first seed, or its first two, and so on: nobody picks their best."""
     rows: dict[str, list[Result]] = defaultdict(list)
@@ -145,11 +151,11 @@ def missing_seeds(results: list[Result], registered: Mapping[str, Benchmark]) ->
         if result.probe_of and result.probe_of not in stages:
             yield f"a probe on {result.benchmark} lacks its pretraining run, {result.probe_of}"
     for runs in rows.values():
-        benchmark, seeds = _benchmark_of(runs[0], registered), sorted(run.seed for run in runs)
-        if benchmark and "seeds" not in runs[0].overrides and seeds != sorted(benchmark.seeds[: len(seeds)]):
+        asked, seeds = protocol_seeds(runs[0], registered), sorted(run.seed for run in runs)
+        if asked and seeds != sorted(asked[: len(seeds)]):
             yield (
-                f"{label_of(runs[0])} on {benchmark.name} has the seeds {', '.join(map(str, seeds))}. "
-                f"A row takes {', '.join(map(str, benchmark.seeds))} in that order, and no other"
+                f"{label_of(runs[0])} on {runs[0].benchmark} has the seeds {', '.join(map(str, seeds))}. "
+                f"A row takes {', '.join(map(str, asked))} in that order, and no other"
             )
 
 

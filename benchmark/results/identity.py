@@ -74,6 +74,12 @@ def row_key(run: Result) -> str:
     return fingerprint([ranking_key(run), line_key(run), run.stage and run.stage.budget])
 
 
+def share_test_images(first: Result, second: Result) -> bool:
+    """Whether they can be compared image by image. Older results know only the data as a whole."""
+    same_test_set = bool(first.test_images) and first.test_images == second.test_images
+    return same_test_set or first.fingerprints.data == second.fingerprints.data
+
+
 def _decisive(run: RunIdentity) -> dict[str, Any]:
     fields = hashed_fields(run, "run", RunIdentity.model_fields.keys() - {"versions", "unhashed"})
     raised = _raised(run.versions)

@@ -1,7 +1,7 @@
 """Which results may be compared, and how they rank against their scratch reference."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean, stdev
 from typing import Any
@@ -23,6 +23,8 @@ class Entry:
     runs: tuple[Result, ...]
     scratch: float | None
     failed_seeds: tuple[int, ...] = ()
+    backbone_bytes: int = 0
+    """From any run of its ranking, for the older results that do not state it."""
 
     @property
     def accuracy(self) -> float:
@@ -56,13 +58,23 @@ class Entry:
         return any(run.cost.memory_images or run.sees != Sees.CURRENT for run in self.runs)
 
     @property
-    def curve(self) -> list[float]:
+    def curves(self) -> list[list[float]]:
+        """For each seed, the accuracy after each task."""
         by_task = SCENARIOS[self.runs[0].scenario].score == "avg_acc"
-        curves = [
+        return [
             pooled_curve(run.accuracy, [1] * len(run.test_counts) if by_task else run.test_counts)
             for run in self.runs
         ]
-        return [fmean(points) for points in zip(*curves, strict=True)]
+
+    @property
+    def curve(self) -> list[float]:
+        return [fmean(points) for points in zip(*self.curves, strict=True)]
+
+    @property
+    def matrix(self) -> list[list[float]]:
+        """The accuracy on each task after each task, averaged over seeds."""
+        rows = zip(*(run.accuracy for run in self.runs), strict=True)
+        return [[fmean(cell) for cell in zip(*row, strict=True)] for row in rows]
 
     def metric(self, name: str) -> tuple[float, float | None] | None:
         """The mean over seeds and, given two or more, their sample standard deviation."""
@@ -71,6 +83,11 @@ class Entry:
 
     def cost(self, name: str) -> float:
         return fmean(getattr(run.cost, name) for run in self.runs)
+
+    def added_bytes(self, run: Result) -> int | None:
+        """What it carries from task to task besides one backbone."""
+        backbone = run.cost.backbone_bytes or self.backbone_bytes
+        return max(0, run.cost.state_bytes - backbone) if backbone else None
 
 
 @dataclass(frozen=True)
@@ -115,12 +132,18 @@ class Ranking:
         )
         return min(at_once, key=lambda entry: bool(entry.runs[0].origin.superseded), default=None)
 
+    @property
+    def rows(self) -> list[Entry]:
+        return [*self.entries, *filter(None, [self.reference])]
+
+    def only(self, is_wanted: Callable[[Entry], bool]) -> "Ranking":
+        return replace(self, entries=tuple(filter(is_wanted, self.entries)))
+
     def shows(self, results: Iterable[Result]) -> bool:
         """Whether any of these is ranked here. A shared reference counts only if nothing else was run."""
         complete = [run for run in results if run.status == "complete"]
         wanted = {run.id for run in complete if not run.is_reference} or {run.id for run in complete}
-        entries = [*self.entries, *filter(None, [self.reference])]
-        return any(run.id in wanted for entry in entries for run in entry.runs)
+        return any(run.id in wanted for entry in self.rows for run in entry.runs)
 
 
 def mean_and_deviation(values: Sequence[float]) -> tuple[float, float | None]:
@@ -129,6 +152,18 @@ def mean_and_deviation(values: Sequence[float]) -> tuple[float, float | None]:
 
 def describe_settings(settings: dict[str, object]) -> str:
     return ", ".join(f"{key}={value}" for key, value in sorted(settings.items()))
+
+
+def varied_settings(rankings: Iterable[Ranking]) -> dict[str, list[str]]:
+    """For each method, the settings in which its rows of one ranking differ."""
+    varied: dict[str, dict[str, None]] = defaultdict(dict)
+    for ranking in rankings:
+        first: dict[str, Result] = {}
+        for run in (entry.runs[0] for entry in ranking.entries):
+            other = first.setdefault(run.method, run)
+            changed = sorted(run.changed_settings | other.changed_settings)
+            varied[run.method] |= {key: None for key in changed if run.config.get(key) != other.config.get(key)}
+    return {method: list(keys) for method, keys in varied.items()}
 
 
 def settings_in_use(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -177,11 +212,12 @@ def _ranking(group: Sequence[Result]) -> Ranking:
     )
     scratch = entries[chosen].accuracy if chosen else None
     labels = Counter(entry.label for key, entry in entries.items() if key != chosen)
+    backbone_bytes = max(run.cost.backbone_bytes for run in group)
     for key, entry in entries.items():
         # Rows that would read alike differ in their source, their entry or the recipe they were given.
         plain = key == chosen or labels[entry.label] == 1
         label = entry.label if plain else f"{entry.label} #{key[:6]}"
-        entries[key] = replace(entry, scratch=scratch, label=label)
+        entries[key] = replace(entry, scratch=scratch, label=label, backbone_bytes=backbone_bytes)
     reference = entries.pop(chosen) if chosen else None
     ordered = sorted(
         entries.values(), key=lambda entry: (bool(entry.unranked_because), -entry.accuracy, entry.label)

@@ -1,5 +1,6 @@
 """The content of `result.json`. docs/results.md describes every key."""
 
+from itertools import accumulate
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, PrivateAttr, model_validator
@@ -224,6 +225,12 @@ class Result(RunIdentity):
         """Those that it states. A metric that was added after it ran is not among them."""
         stated = self.in_distribution or self.metrics
         return stated.model_dump(exclude_unset=True) if stated else {}
+
+    @property
+    def flops_of_a_prediction(self) -> float:
+        """After the last task. Older results give the mean over all their tests."""
+        tested = sum(accumulate(self.test_counts))
+        return self.cost.prediction_flops or self.cost.eval_flops / max(1, tested)
 
     @property
     def score(self) -> float:

@@ -21,7 +21,8 @@ from clbench.protocol.configuration import Configuration
 from clbench.protocol.registry import own_data_benchmark
 from clbench.protocol.scenarios.base import TaskSpec
 from clbench.protocol.settings import validated
-from clbench.runner.request import RunRequest, listed
+from clbench.names import listed
+from clbench.runner.request import RunRequest
 from clbench.runner.setup import Setup
 from clbench.runner.spec import RunSpec
 

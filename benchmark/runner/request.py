@@ -11,6 +11,7 @@ from clbench import files
 from clbench.errors import InputError
 from clbench.learning import distributed
 from clbench.learning.checkpoints import SnapshotPolicy
+from clbench.names import listed
 from clbench.plugins.loader import MethodName
 from clbench.protocol.benchmark import Benchmark
 from clbench.protocol.execution import Execution
@@ -18,17 +19,6 @@ from clbench.protocol.search import Choices
 from clbench.protocol.settings import validated
 from clbench.results.tuning import read_tuning_log
 from clbench.runner.environment import choose_device, now
-
-
-def listed(given: Any) -> list[Any]:
-    """From one value, a list, or names joined by commas. A file's own name may hold a comma."""
-    items: list[Any] = []
-    for item in given if isinstance(given, Sequence) and not isinstance(given, str) else [given]:
-        if isinstance(item, str) and not any(map(os.path.exists, (item, item.partition("=")[2]))):
-            items += filter(None, map(str.strip, item.split(",")))
-        elif item is not None:
-            items.append(item)
-    return [item for index, item in enumerate(items) if item not in items[:index]]
 
 
 @dataclass

@@ -14,7 +14,8 @@ from clbench.protocol.registry import find_benchmark, find_suite, own_data_bench
 from clbench.protocol.settings import MAX_SEED, MAX_SEEDS, setting_fields
 from clbench.protocol.stages import PROBE_PREFIX, Stages
 from clbench.runner.pretraining_setup import PretrainingSetup, ProbeSetup
-from clbench.runner.request import RunRequest, listed
+from clbench.names import listed
+from clbench.runner.request import RunRequest
 from clbench.runner.setup import Setup
 
 log = logging.getLogger(__name__)

@@ -1,0 +1,93 @@
+"""All that differs between two runs, apart from their scores."""
+
+import difflib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from clbench.results.ranking import settings_in_use
+from clbench.results.schema import Result
+from clbench.results.store import SOURCE_FOLDER
+
+ABSENT = "-"
+_CLASSES_SHOWN = 8
+
+
+class Difference(NamedTuple):
+    kind: str
+    """Such as setting, protocol or weights."""
+    name: str
+    first: str
+    second: str
+
+
+def differences(first: Result, second: Result) -> list[Difference]:
+    ours, theirs = _facts(first), _facts(second)
+    # Two methods have different settings and code anyway.
+    keys = [key for key in ours | theirs if first.method == second.method or key[0] != "source"]
+    keys = [key for key in keys if first.method == second.method or key in ours.keys() & theirs.keys()]
+    kinds = list(dict.fromkeys(kind for kind, _ in keys))
+    return [
+        Difference(*key, *_shown(key[1], ours.get(key, ABSENT), theirs.get(key, ABSENT)))
+        for key in sorted(keys, key=lambda key: kinds.index(key[0]))
+        if ours.get(key, ABSENT) != theirs.get(key, ABSENT)
+    ]
+
+
+def _facts(run: Result) -> dict[tuple[str, str], Any]:
+    where = run.environment
+    groups: dict[str, dict[str, Any]] = {
+        "method": {"name": run.method},
+        "source": {"fingerprint": run.fingerprints.method},
+        "setting": settings_in_use(run.config) | (run.sweep.chosen if run.sweep else {}),
+        "seed": {"seed": run.seed, "class order": run.class_order},
+        "backbone": {"name": run.backbone, "weights": run.fingerprints.weights},
+        "protocol": {
+            "benchmark": f"{run.benchmark} version {run.benchmark_version}",
+            "fingerprint": run.fingerprints.benchmark,
+            "scenario": run.scenario,
+            "classes per task": run.task_sizes,
+            "budget": run.stage.budget if run.stage else ABSENT,
+            "parent run": (run.stage and run.stage.stage_a) or run.probe_of or ABSENT,
+            **run.input,
+            **{f"override {key}": value for key, value in run.overrides.items()},
+        },
+        "data": {"fingerprint": run.fingerprints.data, "test images": sum(run.test_counts)},
+        "precision": {"precision": where.precision},
+        "execution": {key: value for key, value in run.execution.items() if key != "precision"}
+        | {key: getattr(where, key) for key in ("hardware", "threads", "processes", "compiled")},
+        "version": {"harness": run.engine_version, **where.versions}
+        | {name: version for name, version in run.versions.items() if version != 1},
+    }
+    return {(kind, name): value for kind, facts in groups.items() for name, value in facts.items()}
+
+
+def _shown(name: str, *values: Any) -> list[str]:
+    if name == "class order":
+        return [
+            " ".join(map(str, order[:_CLASSES_SHOWN])) + " ..." * (len(order) > _CLASSES_SHOWN)
+            for order in values
+        ]
+    return [str(value)[:12] if name in ("fingerprint", "weights") else str(value) for value in values]
+
+
+def source_diff(first: Path, second: Path) -> str | None:
+    """Of the plug-in's copies in two runs' folders. None if one has no copy."""
+    ours, theirs = (dict(_sources(run / SOURCE_FOLDER)) for run in (first, second))
+    if not (ours and theirs):
+        return None
+    lone = [sorted(one.keys() - other.keys()) for one, other in ((ours, theirs), (theirs, ours))]
+    renamed = dict(zip(*lone, strict=True)) if [len(names) for names in lone] == [1, 1] else {}
+    pairs = [(name, renamed.get(name, name)) for name in ours | theirs if name not in renamed.values()]
+    return "\n".join(
+        line
+        for old, new in pairs
+        for line in difflib.unified_diff(
+            ours.get(old, []), theirs.get(new, []), f"A/{old}", f"B/{new}", lineterm=""
+        )
+    )
+
+
+def _sources(folder: Path) -> Iterator[tuple[str, list[str]]]:
+    for file in sorted(folder.rglob("*.py")):
+        yield file.relative_to(folder).as_posix(), file.read_text("utf-8", errors="replace").splitlines()

@@ -1,0 +1,82 @@
+"""What a column of a paper's table, or the axis of a figure, can show."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from clbench.errors import unknown_name
+from clbench.protocol.scenarios.base import SCENARIOS
+from clbench.results.metrics import relative_score
+from clbench.results.ranking import Entry, mean_and_deviation
+from clbench.results.schema import Metrics, Result
+
+
+@dataclass(frozen=True)
+class Measure:
+    title: str
+    of_run: Callable[[Result, Entry], float | None]
+    lower_is_better: bool = False
+    unit: str | None = None
+    """Of a cost. The others are percentages."""
+
+    def of(self, entry: Entry) -> tuple[float, float | None] | None:
+        """The mean over seeds, and their sample standard deviation."""
+        values = [value for run in entry.runs if (value := self.of_run(run, entry)) is not None]
+        return mean_and_deviation(values) if len(values) == len(entry.runs) else None
+
+    def text(self, entry: Entry) -> str | None:
+        if (found := self.of(entry)) is None:
+            return None
+        mean, deviation = found
+        if self.unit is not None:
+            return {"s": duration(mean), "": f"{mean:,.0f}"}.get(self.unit) or scaled(mean, self.unit)
+        return f"{mean:z.1f}" + ("" if deviation is None else f" ± {deviation:.1f}")
+
+
+def _relative(run: Result, entry: Entry) -> float | None:
+    score = relative_score(run.score, entry.scratch or 0)
+    return None if score is None else 100 * score
+
+
+def _metric(name: str) -> Measure:
+    titles = (title for each in SCENARIOS.values() for title, field in each.columns.items() if field == name)
+    title = min(titles, key=lambda title: title == "Accuracy", default=name)
+    return Measure(title, lambda run, _: getattr(run.metrics, name), lower_is_better=name == "forgetting")
+
+
+COSTS = {
+    "flops": Measure("Training compute", lambda run, _: run.cost.flops, True, "FLOP"),
+    "seconds": Measure("Time", lambda run, _: run.cost.seconds, True, "s"),
+    "added_bytes": Measure("Added state", lambda run, entry: entry.added_bytes(run), True, "B"),
+    "prediction_flops": Measure("One prediction", lambda run, _: run.flops_of_a_prediction, True, "FLOP"),
+    "memory_images": Measure("Stored images", lambda run, _: run.cost.memory_images, True, ""),
+}
+
+
+def measures() -> dict[str, Measure]:
+    metrics = {name: _metric(name) for name in Metrics.model_fields}
+    return metrics | {"relative": Measure("vs. scratch", _relative)} | COSTS
+
+
+def named(name: str, among: dict[str, Measure], kind: str) -> str:
+    """The key of a measure, from that or from its title."""
+
+    def plain(text: str) -> str:
+        return "".join(filter(str.isalnum, text.casefold()))
+
+    for key, measure in among.items():
+        if plain(name) in (plain(key), plain(measure.title)):
+            return key
+    raise unknown_name(kind, name, among, f"Choose from {', '.join(among)}.")
+
+
+def scaled(amount: float, unit: str) -> str:
+    prefixes = ["", "k", "M", "G", "T", "P", "E"]
+    while amount >= 999.5 and len(prefixes) > 1:
+        amount, prefixes = amount / 1000, prefixes[1:]
+    return f"{amount:.3g} {prefixes[0]}{unit}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"

@@ -1,0 +1,138 @@
+"""A table as papers print it: rows of methods, a group of columns for each benchmark, and a caption."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from statistics import fmean
+from typing import Any, NamedTuple
+
+from clbench.leaderboard.measures import Measure, measures
+from clbench.leaderboard.table import GAP, Cell, Row, Table, page_of
+from clbench.protocol.scenarios.base import SCENARIOS
+from clbench.results.intervals import FEW_TEST_IMAGES
+from clbench.results.ranking import Entry, Ranking, describe_settings, label_of, varied_settings
+
+TUNE_INSTEAD = "These are test scores. To choose a setting, use `clbench tune`, which never sees test images."
+_SEED_COUNT = Measure("Seeds", lambda _, entry: len(entry.runs), unit="")
+
+
+class Line(NamedTuple):
+    """What names a row."""
+
+    backbone: str
+    weights: str
+    method: str
+    aside: str
+    settings: tuple[tuple[str, str], ...]
+
+
+def paper_table(rankings: Sequence[Ranking], columns: Sequence[str] = (), name: str = "") -> Table:
+    """Settings that vary, and the backbone if it does, become columns of their own."""
+    varied = varied_settings(rankings)
+    lines, keys = _lines(rankings, varied), list(dict.fromkeys(key for each in varied.values() for key in each))
+    backbones = list(dict.fromkeys(line.backbone for line in lines))
+    groups = {_group(ranking): ranking for ranking in rankings}
+    entries = [entry for ranking in rankings for entry in ranking.entries or ranking.rows]
+    counted = [_SEED_COUNT] * (len({entry.seeds for entry in entries}) > 1)
+    shown = [
+        (group, measure)
+        for group, ranking in groups.items()
+        for measure in [measures()[key] for key in columns or _usual_columns(ranking, rankings)] + counted
+    ]
+
+    def names(line: Line) -> list[Cell]:
+        method = next(iter(lines[line].values())).runs[0].method
+        label = Cell(line.method + f" ({line.aside})" * bool(line.aside), page=page_of("method", method))
+        values = (Cell(dict(line.settings).get(key, GAP)) for key in keys)
+        return [*[Cell(line.backbone)] * (len(backbones) > 1), label, *values]
+
+    figures = [_column(measure, group, lines) for group, measure in shown]
+    rows = [
+        Row([*names(line), *cells], is_aside=bool(line.aside))
+        for line, *cells in zip(lines, *figures, strict=True)
+    ]
+    left = [*["Backbone"] * (len(backbones) > 1), "Method", *keys]
+    headings = [group * (len(groups) > 1) for group, _ in shown]
+    titles = [f"{heading} {measure.title}".strip() for heading, (_, measure) in zip(headings, shown, strict=True)]
+    caption = _caption(groups, backbones, entries, is_ablation=bool(keys))
+    return Table(name, left + titles, rows, frozenset(left), caption, [""] * len(left) + headings)
+
+
+def _group(ranking: Ranking) -> str:
+    overrides = describe_settings({key: value for key, value in ranking.example.overrides.items() if key != "data"})
+    return ranking.example.benchmark + f" ({overrides})" * bool(overrides)
+
+
+def _usual_columns(ranking: Ranking, rankings: Sequence[Ranking]) -> list[str]:
+    metrics = list(SCENARIOS[ranking.example.scenario].columns.values())[:2]
+    return metrics + ["relative"] * any(each.reference for each in rankings)
+
+
+def _lines(rankings: Sequence[Ranking], varied: Mapping[str, list[str]]) -> dict[Line, dict[str, Entry]]:
+    """Each row's entry in each group. The best backbone comes first, and within it the best method."""
+    lines: dict[Line, dict[str, Entry]] = defaultdict(dict)
+    for ranking in rankings:
+        for entry in ranking.rows:
+            run, start = entry.runs[0], ranking.example
+            keys = [] if entry is ranking.reference else varied[run.method]
+            fixed = {key: value for key, value in run.changed_settings.items() if key not in keys}
+            label = label_of(run.model_copy(update={"changed_settings": fixed}))
+            line = Line(
+                start.backbone,
+                start.fingerprints.weights,
+                label + entry.label.removeprefix(label_of(run)),
+                "reference" if entry is ranking.reference else entry.unranked_because,
+                tuple((key, str(run.config.get(key, GAP))) for key in keys),
+            )
+            lines[line][_group(ranking)] = entry
+    best: dict[Any, float] = defaultdict(float)
+    for line, entries in lines.items():
+        for key in [line[:2], line[:3]] * (not line.aside):
+            best[key] = max(best[key], fmean(entry.accuracy for entry in entries.values()))
+
+    def place(line: Line) -> tuple[Any, ...]:
+        values = [_sortable(value) for _, value in line.settings]
+        return -best[line[:2]], line[:2], bool(line.aside), -best[line[:3]], line.method, values
+
+    return {line: lines[line] for line in sorted(lines, key=place)}
+
+
+def _sortable(value: str) -> tuple[float, str]:
+    try:
+        return float(value), ""
+    except ValueError:
+        return 0, value
+
+
+def _column(measure: Measure, group: str, lines: Mapping[Line, Mapping[str, Entry]]) -> list[Cell]:
+    """Values that print alike are equally good."""
+    entries = {line: each[group] for line, each in lines.items() if group in each}
+    means = {line: found[0] for line, entry in entries.items() if (found := measure.of(entry))}
+    texts = {line: measure.text(entries[line]) or GAP for line in means}
+    rivals = [line for line in means if not line.aside and measure is not _SEED_COUNT]
+    winner = (min if measure.lower_is_better else max)(rivals, key=means.__getitem__, default=None)
+    best = texts[winner].partition(" ±")[0] if winner and len(rivals) > 1 else None
+    return [
+        Cell(texts[line], means[line], is_best=line in rivals and texts[line].partition(" ±")[0] == best)
+        if line in means
+        else Cell(GAP)
+        for line in lines
+    ]
+
+
+def _caption(
+    groups: Mapping[str, Ranking], backbones: Sequence[str], entries: Sequence[Entry], *, is_ablation: bool
+) -> str:
+    seeds = sorted({seed for entry in entries for seed in entry.seeds})
+    among = " among" * any(list(entry.seeds) != seeds for entry in entries)
+    spread = f"Mean ± standard deviation over seeds{among}" if len(seeds) > 1 else "One run each, with seed"
+    sentences = [f"Results on {_and(groups)} with {_and(backbones)}.", f"{spread} {_and(map(str, seeds))}."]
+    sentences += ["Scores are in percent, and the best of each column is bold."]
+    for name, ranking in groups.items():
+        if (images := sum(ranking.example.test_counts)) < FEW_TEST_IMAGES:
+            sentences.append(f"{name if len(groups) > 1 else 'The benchmark'} has {images} test images.")
+    return " ".join(sentences + ["Every setting was scored on the test images."] * is_ablation)
+
+
+def _and(items: Iterable[str]) -> str:
+    *others, last = items
+    return f"{', '.join(others)} and {last}" if others else last
