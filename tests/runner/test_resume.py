@@ -150,13 +150,12 @@ def test_a_truncated_checkpoint_costs_one_task_and_changes_nothing(lab, monkeypa
 
 def test_a_method_that_cannot_be_rebuilt_starts_again(lab, monkeypatch, caplog):
     source = """
-        from copy import deepcopy
         from clbench.methods.slow_learner import SlowLearner
 
         class Late(SlowLearner):
             def learn(self, task):
                 super().learn(task)
-                self.teacher = deepcopy(self.backbone)
+                self.backbone.register_forward_hook(lambda *_: None)
     """
     plugin = write(lab.folder / "late.py", source)
     stop_after(lab, plugin, 0, monkeypatch)
