@@ -10,11 +10,11 @@ if TYPE_CHECKING:
     from clbench.api.analyze import Analysis, analyze
     from clbench.api.check import check
     from clbench.api.compare import RunComparison, compare
-    from clbench.api.paper import figure, table
     from clbench.api.data import check_data, fetch_data
     from clbench.api.leaderboard import build_leaderboard, export_table, leaderboard_frame
     from clbench.api.listing import list_add_ons, list_backbones, list_benchmarks, list_methods, list_suites
     from clbench.api.new_method import new_method
+    from clbench.api.paper import figure, table
     from clbench.api.predict import Prediction, Predictions, load, predict
     from clbench.api.run import Report, run
     from clbench.api.status import status

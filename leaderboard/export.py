@@ -71,7 +71,13 @@ def as_latex(table: Table) -> str:
     lines = [rf"\begin{{tabular}}{{{alignment}}}", r"\toprule", *_group_lines(groups), header, r"\midrule"]
     lines += [*body, r"\bottomrule", r"\end{tabular}"]
     if table.caption:
-        lines = [r"\begin{table}", r"\centering", rf"\caption{{{_latex(table.caption)}}}", *lines, r"\end{table}"]
+        lines = [
+            r"\begin{table}",
+            r"\centering",
+            rf"\caption{{{_latex(table.caption)}}}",
+            *lines,
+            r"\end{table}",
+        ]
     return "\n".join([*lines, ""])
 
 

@@ -23,16 +23,20 @@ MAX_PANELS = 12
 
 _MARKERS = "osD^v"
 # Type 42 fonts are what publishers ask for. A name with dollar signs must not be read as mathematics.
-_STYLE = {"pdf.fonttype": 42, "svg.fonttype": "none", "text.parse_math": False, "font.size": 8}
+_STYLE: Any = {"pdf.fonttype": 42, "svg.fonttype": "none", "text.parse_math": False, "font.size": 8}
 
 
 def draw(kind: str, rankings: Sequence[Ranking], cost: Measure, suffix: str) -> bytes:
     """One panel for each ranking, or for a matrix one for each of their rows."""
     panels: list[Callable[[Axes], None]]
     if kind == "matrix":
-        panels = [partial(_matrix, found, entry) for found in rankings for entry in found.entries or found.rows]
+        panels = [
+            partial(_matrix, found, entry) for found in rankings for entry in found.entries or found.rows
+        ]
     else:
-        panels = [partial(_curves, found) if kind == "curves" else partial(_cost, found, cost) for found in rankings]
+        panels = [
+            partial(_curves, found) if kind == "curves" else partial(_cost, found, cost) for found in rankings
+        ]
     if len(panels) > MAX_PANELS:
         raise InputError(
             f"The figure would have {len(panels)} panels, and the limit is {MAX_PANELS}. Choose fewer with "
@@ -63,9 +67,13 @@ def _curves(ranking: Ranking, axes: Axes) -> None:
 
 
 def _cost(ranking: Ranking, cost: Measure, axes: Axes) -> None:
-    known = [(index, entry, found[0]) for index, entry in enumerate(ranking.rows) if (found := cost.of(entry))]
+    known = [
+        (index, entry, found[0]) for index, entry in enumerate(ranking.rows) if (found := cost.of(entry))
+    ]
     if not known:
-        raise InputError(f"No run of {ranking.title} records its {cost.title.lower()}. Choose another --cost.")
+        raise InputError(
+            f"No run of {ranking.title} records its {cost.title.lower()}. Choose another --cost."
+        )
     for index, entry, amount in known:
         axes.plot(amount, entry.accuracy, **_look(index, entry, ranking), linestyle="")
     least, most = min(amount for *_, amount in known), max(amount for *_, amount in known)

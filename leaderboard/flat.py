@@ -63,5 +63,8 @@ def _row(entry: Entry, role: str) -> dict[str, Any]:
         "entry": run.origin.entry,
         "checked": run.origin.trust,
         "name": run.method,
-        **{name: (found := COSTS[name].of(entry)) and round(found[0]) for name in ("added_bytes", "prediction_flops")},
+        **{
+            name: (found := COSTS[name].of(entry)) and round(found[0])
+            for name in ("added_bytes", "prediction_flops")
+        },
     }

@@ -28,7 +28,10 @@ class Line(NamedTuple):
 def paper_table(rankings: Sequence[Ranking], columns: Sequence[str] = (), name: str = "") -> Table:
     """Settings that vary, and the backbone if it does, become columns of their own."""
     varied = varied_settings(rankings)
-    lines, keys = _lines(rankings, varied), list(dict.fromkeys(key for each in varied.values() for key in each))
+    lines, keys = (
+        _lines(rankings, varied),
+        list(dict.fromkeys(key for each in varied.values() for key in each)),
+    )
     backbones = list(dict.fromkeys(line.backbone for line in lines))
     groups = {_group(ranking): ranking for ranking in rankings}
     entries = [entry for ranking in rankings for entry in ranking.entries or ranking.rows]
@@ -52,13 +55,17 @@ def paper_table(rankings: Sequence[Ranking], columns: Sequence[str] = (), name: 
     ]
     left = [*["Backbone"] * (len(backbones) > 1), "Method", *keys]
     headings = [group * (len(groups) > 1) for group, _ in shown]
-    titles = [f"{heading} {measure.title}".strip() for heading, (_, measure) in zip(headings, shown, strict=True)]
+    titles = [
+        f"{heading} {measure.title}".strip() for heading, (_, measure) in zip(headings, shown, strict=True)
+    ]
     caption = _caption(groups, backbones, entries, is_ablation=bool(keys))
     return Table(name, left + titles, rows, frozenset(left), caption, [""] * len(left) + headings)
 
 
 def _group(ranking: Ranking) -> str:
-    overrides = describe_settings({key: value for key, value in ranking.example.overrides.items() if key != "data"})
+    overrides = describe_settings(
+        {key: value for key, value in ranking.example.overrides.items() if key != "data"}
+    )
     return ranking.example.benchmark + f" ({overrides})" * bool(overrides)
 
 

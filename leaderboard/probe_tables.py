@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
+from clbench.leaderboard.measures import scaled
 from clbench.leaderboard.table import GAP, Table
 from clbench.leaderboard.tables import as_both, as_interval, as_relative
-from clbench.leaderboard.measures import scaled
 from clbench.results.intervals import interval
 from clbench.results.pretraining import Comparison, Point
 from clbench.results.probes import ProbeScores, SuiteSummary, group_names

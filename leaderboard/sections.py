@@ -45,10 +45,17 @@ def ranking_section(ranking: Ranking, name: str) -> Section:
 def backbone_table(rankings: Sequence[Ranking], name: str) -> Table | None:
     """The methods that ran on more than one backbone."""
     current = [ranking.only(lambda entry: not entry.runs[0].origin.superseded) for ranking in rankings]
-    starts = {(row.runs[0].method, found.overrides, row.runs[0].backbone) for found in current for row in found.ranked}
+    starts = {
+        (row.runs[0].method, found.overrides, row.runs[0].backbone)
+        for found in current
+        for row in found.ranked
+    }
     counts = Counter(start[:2] for start in starts)
     shared = [
-        replace(found, entries=tuple(row for row in found.ranked if counts[row.runs[0].method, found.overrides] > 1))
+        replace(
+            found,
+            entries=tuple(row for row in found.ranked if counts[row.runs[0].method, found.overrides] > 1),
+        )
         for found in current
     ]
     shared = [ranking for ranking in shared if ranking.entries]
@@ -110,7 +117,9 @@ def row_section(entry: Entry, name: str) -> Section:
 def _seed_table(entry: Entry, name: str) -> Table:
     table = Table.of(name, map(_seed_row, entry.runs), ["Hardware", "Run"])
     links = [Cell(run.id, page=page_of("run", run.id) * has_page(run)) for run in entry.runs]
-    return replace(table, rows=[Row([*row.cells[:-1], link]) for row, link in zip(table.rows, links, strict=True)])
+    return replace(
+        table, rows=[Row([*row.cells[:-1], link]) for row, link in zip(table.rows, links, strict=True)]
+    )
 
 
 def _seed_row(run: Result) -> dict[str, str]:

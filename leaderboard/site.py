@@ -10,7 +10,13 @@ from clbench.leaderboard import published
 from clbench.leaderboard.pages import write_pages
 from clbench.leaderboard.probe_sections import pretraining_section, suite_section
 from clbench.leaderboard.run_page import has_page, run_page
-from clbench.leaderboard.sections import Section, backbone_table, ranking_section, row_section, standings_section
+from clbench.leaderboard.sections import (
+    Section,
+    backbone_table,
+    ranking_section,
+    row_section,
+    standings_section,
+)
 from clbench.leaderboard.table import Table, page_of, slug
 from clbench.protocol.registry import Suite, benchmarks, suites
 from clbench.protocol.scenarios.base import SCENARIOS

@@ -43,7 +43,8 @@ class RunComparison:
 
 def compare(first: str | Path, second: str | Path) -> RunComparison:
     """What differs between two runs, given their folders, and whether their gap is more than noise."""
-    folders, (one, other) = zip(finished_run(first), finished_run(second), strict=True)
+    (here, one), (there, other) = finished_run(first), finished_run(second)
+    folders = here, there
     for folder in folders:
         if not is_whole(folder / PREDICTIONS_FILE):
             raise InputError(f"{folder / PREDICTIONS_FILE} is missing or damaged. Repeat its run's command.")

@@ -9,10 +9,10 @@ from clbench.backbones.locate import locate_backbone
 from clbench.data.locate import locate_dataset
 from clbench.errors import InputError, MissingError
 from clbench.inspection.contact_sheet import write_contact_sheet
+from clbench.names import listed
 from clbench.progress import show_messages
 from clbench.protocol.benchmark import Benchmark
 from clbench.runner.account import account_of
-from clbench.names import listed
 from clbench.runner.request import RunRequest
 from clbench.runner.resolve import setups_of
 from clbench.runner.setup import Setup, with_probes

@@ -61,7 +61,9 @@ def export_table(folders: Folders = None, *, format: str, table: str = ALL_RESUL
     return Export(FORMATS[format].render(tables[table]), found.problems)
 
 
-def leaderboard_frame(folders: Folders = None, *, table: str = ALL_RESULTS, per_seed: bool = False) -> "pd.DataFrame":
+def leaderboard_frame(
+    folders: Folders = None, *, table: str = ALL_RESULTS, per_seed: bool = False
+) -> "pd.DataFrame":
     """By default a row of numbers for each method, benchmark and backbone; else a table as the site shows it.
 
     With `per_seed`, each run has its own row. What was left out is in `frame.attrs["problems"]`.

@@ -64,7 +64,8 @@ def predict(
     files, problems = _files([images] if isinstance(images, str | Path) else images)
     if not files:
         raise InputError("\n".join(problems) or "Give at least one image, or a folder of images.")
-    model, items = load(run, device=device), []
+    model = load(run, device=device)
+    items: list[Prediction] = []
 
     def readable() -> Iterator[tuple[str, Pixels]]:
         for file in files:

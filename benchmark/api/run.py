@@ -11,15 +11,15 @@ from typing import ParamSpec
 
 from clbench.api.command import command
 from clbench.errors import unknown_name
+from clbench.files import write_text
 from clbench.launch import local, slurm
 from clbench.launch.publishing import publish
-from clbench.files import write_text
 from clbench.leaderboard.export import as_latex
 from clbench.leaderboard.paper import paper_table
 from clbench.leaderboard.table import Table, slug
-from clbench.names import listed
 from clbench.learning import distributed
 from clbench.learning.journal import require_tensorboard
+from clbench.names import listed
 from clbench.progress import quiet, show_messages
 from clbench.results.pretraining import Comparison, compare_strategies
 from clbench.results.probes import SuiteSummary, summarise_probe_suites
@@ -138,7 +138,9 @@ def _report(plan: Plan, planned: PlanOverview, results: list[Result]) -> Report:
     )
 
 
-def _own_table(request: RunRequest, rankings: list[Ranking], ids: set[str]) -> tuple[Table | None, Path | None]:
+def _own_table(
+    request: RunRequest, rankings: list[Ranking], ids: set[str]
+) -> tuple[Table | None, Path | None]:
     own = [ranking.only(lambda entry: any(run.id in ids for run in entry.runs)) for ranking in rankings]
     own = [ranking for ranking in own if ranking.entries]
     keys = [*(request.grid or {}), *["backbone"] * (len(listed(request.backbone)) > 1)]

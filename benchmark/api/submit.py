@@ -3,8 +3,8 @@
 import logging
 import os
 from collections import defaultdict
-from itertools import takewhile
 from collections.abc import Mapping, Sequence
+from itertools import takewhile
 from pathlib import Path
 
 from clbench.api.check import check
@@ -13,18 +13,18 @@ from clbench.entries.layout import Conformance, Manifest, Metadata
 from clbench.entries.pack import pack_plugin, pack_results, staging_folder
 from clbench.entries.verify import entries_in, protocol_seeds, verify_entry
 from clbench.errors import InputError, RunError, raise_together, unknown_name
+from clbench.names import listed
 from clbench.plugins.loader import LoadedMethod, load_method
 from clbench.plugins.registry import built_in_methods, methods
 from clbench.progress import show_messages
+from clbench.protocol.registry import benchmarks
 from clbench.protocol.settings import validated
 from clbench.results.identity import reference_key, row_key
 from clbench.results.ranking import label_of
-from clbench.protocol.registry import benchmarks
 from clbench.results.schema import Result
 from clbench.results.shipped import shipped_references
 from clbench.results.store import read_results, result_files
 from clbench.runner.environment import require_writable
-from clbench.names import listed
 
 log = logging.getLogger(__name__)
 
@@ -114,7 +114,10 @@ def _chosen(source: Path, method_names: Sequence[str], benchmark_names: Sequence
     keys -= set(map(reference_key, shipped_references()))
     ids |= {result.id for result in complete if result.is_reference and reference_key(result) in keys}
     if not ids:
-        raise InputError(f"{source} holds no finished run that can be packed. Make some with `clbench run --out {source}`, without --seeds.")
+        raise InputError(
+            f"{source} holds no finished run that can be packed. Make some with "
+            f"`clbench run --out {source}`, without --seeds."
+        )
     return {path: result for path, result in stored.items() if result.id in ids}
 
 

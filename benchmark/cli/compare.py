@@ -61,7 +61,7 @@ def _verdict(found: "RunComparison") -> str:
     if found.tasks and found.tasks[-1].disagreements == 0:
         return f"They predict the same class for each of the {gap.images:,} test images."
     return (
-        f"B - A is {gap.points:+.1f} points, which is {'more than' if gap.is_real else 'within'} the noise of "
-        f"{gap.images:,} test images (paired bootstrap, 95% interval {gap.low:+.1f} to {gap.high:+.1f}).\n"
+        f"B - A is {gap.points:+.1f} points, which is {'more than' if gap.is_real else 'within'} the noise "
+        f"of {gap.images:,} test images (paired bootstrap, 95% interval {gap.low:+.1f} to {gap.high:+.1f}).\n"
         "That holds for these two trained models. To compare two methods, run several seeds of each."
     )

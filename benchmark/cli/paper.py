@@ -45,7 +45,9 @@ def figure(
     folders: Folders = None,
     kind: Annotated[
         str,
-        typer.Option(metavar="curves|matrix|cost", help="Accuracy over tasks, on each task, or against cost."),
+        typer.Option(
+            metavar="curves|matrix|cost", help="Accuracy over tasks, on each task, or against cost."
+        ),
     ] = "curves",
     cost: Annotated[str | None, typer.Option(metavar="NAME", help=f"{_COSTS}. Default: flops.")] = None,
     suite: Only = None,

@@ -7,11 +7,11 @@ from itertools import groupby
 from clbench.api.run import Report
 from clbench.cli.output import print_table, show_table
 from clbench.leaderboard import probe_tables
-from clbench.leaderboard.tables import ranking_notes, ranking_table, remarks
 from clbench.leaderboard.paper import TUNE_INSTEAD
-from clbench.results.store import MODEL_FILE
+from clbench.leaderboard.tables import ranking_notes, ranking_table, remarks
 from clbench.results.pretraining import Comparison
 from clbench.results.ranking import describe_settings, label_of, settings_in_use
+from clbench.results.store import MODEL_FILE
 from clbench.runner.overview import PlannedRun, PlanOverview
 
 # A terminal has no room for more probes side by side; the page shows them all.
@@ -22,7 +22,11 @@ MAX_FOLDERS = 6
 def print_report(report: Report, *, is_grid: bool = False) -> None:
     for ranking in [] if is_grid else report.rankings:
         print(ranking.title + _custom(ranking.overrides))
-        show_table(ranking_table(ranking).without("Rank", "Learning", "Compute", "Added state", "One prediction", "Checked"))
+        show_table(
+            ranking_table(ranking).without(
+                "Rank", "Learning", "Compute", "Added state", "One prediction", "Checked"
+            )
+        )
         print(*ranking_notes(ranking), "", sep="\n")
     for summary in report.summaries:
         print(f"{summary.suite} on {summary.backbone}{_custom(summary.overrides)}, relative to scratch")
@@ -32,7 +36,9 @@ def print_report(report: Report, *, is_grid: bool = False) -> None:
         _print_comparison(comparison)
     if report.table:
         show_table(report.table)
-        notes = [note for found in report.rankings for note in remarks(found)] + [TUNE_INSTEAD] if is_grid else []
+        notes = (
+            [note for found in report.rankings for note in remarks(found)] + [TUNE_INSTEAD] if is_grid else []
+        )
         print(report.table.caption, *notes, f"In LaTeX: {report.table_file}", "", sep="\n")
     for result in report.failed:
         print(f"Failed: {result.method} on {result.benchmark}, seed {result.seed}. {result.error}")

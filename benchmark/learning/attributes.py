@@ -75,7 +75,7 @@ def _modules_in(space: Mapping[Any, Any]) -> list[type]:
 
 
 def _name(item: Any) -> str:
-    if getattr(F, getattr(item, "__name__", ""), None) is item:
+    if getattr(F, getattr(item, "__name__", ""), ...) is item:
         return f"{F.__name__}:{item.__name__}"
     module = getattr(item, "__module__", None) or ""
     # A plug-in's module is named after its path, which is another on another machine.

@@ -1,4 +1,4 @@
-"""All that a checkpoint holds of a method: its tensors, less those that can be loaded again, and its shape."""
+"""What a checkpoint holds of a method: its shape, and the tensors that cannot be loaded again."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -88,7 +88,7 @@ class Structure:
             "parametrised": list(module.parametrizations) if parametrize.is_parametrized(module) else [],  # type: ignore[arg-type]
             "unsaved": sorted(module._non_persistent_buffers_set),
         }
-        cls = parametrize.type_before_parametrizations(module)
+        cls: Any = parametrize.type_before_parametrizations(module)
         try:
             if type(module) is not self._classes.get(name):
                 node["class"] = self._definitions.name_of(cls)

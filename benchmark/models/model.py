@@ -74,15 +74,18 @@ def _picture(image: object) -> Image.Image:
     array = image
     if isinstance(image, Tensor):
         array = (image.permute(1, 2, 0) if image.ndim == 3 else image).detach().cpu().numpy()
-    if isinstance(array, np.ndarray) and array.dtype == np.uint8 and array.size and array.ndim >= 2:
-        if array.shape[2:] in ((), (1,), (3,), (4,)):
-            return Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array)
+    if (
+        isinstance(array, np.ndarray)
+        and (array.dtype == np.uint8 and array.size and array.ndim >= 2)
+        and array.shape[2:] in ((), (1,), (3,), (4,))
+    ):
+        return Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array)
     got = (
         f"{image.dtype} of shape {tuple(image.shape)}"
         if isinstance(image, np.ndarray | Tensor)
         else repr(image)[:80]
     )
     raise InputError(
-        f"Cannot take {got} as an image. Give a path, a PIL image, or uint8 pixels: an array of height x width "
-        "x 3, or a tensor of 3 x height x width. For a batch that is already transformed, call the model."
+        f"Cannot take {got} as an image. Give a path, a PIL image, or uint8 pixels: an array of height x "
+        "width x 3, or a tensor of 3 x height x width. For a transformed batch, call the model."
     )

@@ -69,8 +69,8 @@ class SavedModel:
             return cls(file, ModelCard.model_validate(content["card"]), content["state"], content["witness"])
         except (SafetensorError, KeyError, TypeError, ValueError) as error:
             raise InputError(
-                f"{file} is damaged, or is no model of clbench ({str(error)[:200]}). Copy it again, or repeat "
-                "its run's command with --save-model."
+                f"{file} is damaged, or is no model of clbench ({str(error)[:200]}). Copy it again, or "
+                "repeat its run's command with --save-model."
             ) from None
 
     @property

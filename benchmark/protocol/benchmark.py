@@ -181,8 +181,8 @@ class Benchmark(Settings):
         base = (self.base_classes,) if self.base_classes else ()
         if base and len(order) - sum(base) < self.tasks:
             raise InputError(
-                f"base_classes={self.base_classes} leaves too few of the {len(order)} classes for {self.tasks} "
-                "more tasks. Lower base_classes, or tasks."
+                f"base_classes={self.base_classes} leaves too few of the {len(order)} classes for "
+                f"{self.tasks} more tasks. Lower base_classes, or tasks."
             )
         sizes = self.task_sizes or base + SCENARIOS[self.scenario].task_sizes(
             len(order) - sum(base), self.tasks

@@ -1,4 +1,4 @@
-"""95% intervals over seeds or test images, and differences between methods on the class orders that they share."""
+"""95% intervals over seeds or test images, and differences between methods on shared seeds."""
 
 import math
 from collections.abc import Mapping, Sequence

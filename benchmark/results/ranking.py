@@ -162,7 +162,9 @@ def varied_settings(rankings: Iterable[Ranking]) -> dict[str, list[str]]:
         for run in (entry.runs[0] for entry in ranking.entries):
             other = first.setdefault(run.method, run)
             changed = sorted(run.changed_settings | other.changed_settings)
-            varied[run.method] |= {key: None for key in changed if run.config.get(key) != other.config.get(key)}
+            varied[run.method] |= {
+                key: None for key in changed if run.config.get(key) != other.config.get(key)
+            }
     return {method: list(keys) for method, keys in varied.items()}
 
 

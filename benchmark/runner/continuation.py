@@ -15,13 +15,13 @@ from clbench.learning.method import Need
 from clbench.learning.method_state import MethodState
 from clbench.learning.state import StateError
 from clbench.models.saved import SavedModel
+from clbench.names import listed
 from clbench.plugins.loader import LoadedMethod
 from clbench.protocol.access import Sees
 from clbench.protocol.configuration import Configuration
 from clbench.protocol.registry import own_data_benchmark
 from clbench.protocol.scenarios.base import TaskSpec
 from clbench.protocol.settings import validated
-from clbench.names import listed
 from clbench.runner.request import RunRequest
 from clbench.runner.setup import Setup
 from clbench.runner.spec import RunSpec

@@ -9,7 +9,7 @@ import numpy as np
 from clbench.learning.state import StateError
 from clbench.models.method_code import MethodRecord
 from clbench.models.saved import ModelCard, SavedModel, witness_of
-from clbench.protocol.settings import as_plain
+from clbench.protocol.settings import as_plain, setting_fields
 from clbench.protocol.stream import NOT_SEEN
 from clbench.results.mistakes import MAX_EXAMPLES, Mistake, thumbnail, write_mistakes
 from clbench.results.store import MODEL_FILE
@@ -32,11 +32,11 @@ def write_keepsakes(run: Run) -> None:
 
 def _save_model(run: Run) -> None:
     spec, setup = run.spec, run.spec.setup
-    source = setup.backbone
+    source, config = setup.backbone, run.method.config
     card = ModelCard(
         run=spec.id,
         method=MethodRecord.of(spec.method),
-        config=as_plain(run.method.config),
+        config={key: value for key, value in as_plain(config).items() if key in setting_fields(type(config))},
         seed=spec.seed,
         tasks=spec.earlier_tasks + len(run.tasks),
         classes=spec.class_names,

@@ -1,6 +1,5 @@
 """All that one command asks for. Any process can rebuild the same plan from it."""
 
-import os
 from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import KW_ONLY, dataclass, fields

@@ -8,13 +8,13 @@ from typing import Any
 
 from clbench.backbones.catalog import describe_backbone
 from clbench.errors import InputError, Problems, unknown_name
+from clbench.names import listed
 from clbench.plugins.loader import LoadedMethod, MethodName, load_method
 from clbench.protocol.benchmark import Benchmark
 from clbench.protocol.registry import find_benchmark, find_suite, own_data_benchmark
 from clbench.protocol.settings import MAX_SEED, MAX_SEEDS, setting_fields
 from clbench.protocol.stages import PROBE_PREFIX, Stages
 from clbench.runner.pretraining_setup import PretrainingSetup, ProbeSetup
-from clbench.names import listed
 from clbench.runner.request import RunRequest
 from clbench.runner.setup import Setup
 

@@ -250,7 +250,7 @@ class RunSpec:
         return self.folder / CHECKPOINTS_FOLDER
 
     def finished(self) -> Result | None:
-        """As `completed`, but a run is also repeated for a model that was asked for, or for renamed classes."""
+        """As `completed`, but a run is also repeated for a wanted model, or for renamed classes."""
         result = self.completed()
         lacks_model = (
             self.saves_model and self.setup.requires_models and not is_whole(self.folder / MODEL_FILE)

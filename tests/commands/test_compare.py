@@ -37,7 +37,9 @@ def test_the_cause_is_named_and_nothing_else(lab, change, cause):
 
 def test_an_edit_is_shown_with_the_task_at_which_it_begins_to_matter(lab, cli):
     plugin = lab.folder / "mine.py"
-    first, second = (lab.run(write(plugin, PLUGIN.replace("+= 0", edit))).folders[0] for edit in ("+= 0", "+= 99"))
+    first, second = (
+        lab.run(write(plugin, PLUGIN.replace("+= 0", edit))).folders[0] for edit in ("+= 0", "+= 99")
+    )
     plugin.unlink()
     done = cli(f"compare {first} {second}")
     assert "-            self.head.bias.data += 0\n+            self.head.bias.data += 99" in done.out
@@ -60,7 +62,9 @@ def test_credits_add_up_to_the_score(lab, scenario):
     assert earned.mean() == pytest.approx(report.results[0].score)
 
 
-@pytest.mark.parametrize(("images", "seeds", "least"), [(2000, 1, 0.035), (360, 1, 0.03), (20, 1, 0), (2000, 3, 0)])
+@pytest.mark.parametrize(
+    ("images", "seeds", "least"), [(2000, 1, 0.035), (360, 1, 0.03), (20, 1, 0), (2000, 3, 0)]
+)
 def test_equal_methods_raise_a_false_alarm_about_one_time_in_twenty(images, seeds, least):
     generator = np.random.default_rng(0)
 
@@ -73,7 +77,9 @@ def test_equal_methods_raise_a_false_alarm_about_one_time_in_twenty(images, seed
 
 def test_the_interval_agrees_with_scipys_bootstrap():
     first, second = 100.0 * (np.random.default_rng(1).random((2, 1500)) < [[0.8], [0.74]])
-    expected = stats.bootstrap([first - second], np.mean, method="percentile", n_resamples=4000, random_state=0)
+    expected = stats.bootstrap(
+        [first - second], np.mean, method="percentile", n_resamples=4000, random_state=0
+    )
     gap = paired_gap([first], [second])
     assert (gap.low, gap.high) == pytest.approx(tuple(expected.confidence_interval), abs=0.25)
     assert gap.is_real

@@ -155,9 +155,13 @@ def test_a_runs_page_names_classes_and_shows_mistakes_that_no_entry_gets(photos,
     next((data / "test/ant").iterdir()).rename(data / "test/dog/misfiled.png")
     run = trained("ncm", data)
     page = (tmp_path / "runs/site" / f"run-{clbench.read_result(run).id}.html").read_text()
-    assert all(text in page for text in ("misfiled.png", "taken for ant", "data:image/jpeg", "16 test images"))
+    assert all(
+        text in page for text in ("misfiled.png", "taken for ant", "data:image/jpeg", "16 test images")
+    )
     name = f"confusions-{clbench.read_result(run).id}"
-    assert clbench.leaderboard_frame(tmp_path / "runs", table=name).values.tolist() == [["dog", "ant", "1", "5"]]
+    assert clbench.leaderboard_frame(tmp_path / "runs", table=name).values.tolist() == [
+        ["dog", "ant", "1", "5"]
+    ]
 
     entry = clbench.submit(tmp_path / "runs", name="mine", to=tmp_path / "entries")
     site = clbench.build_leaderboard(entry.parent, out=tmp_path / "site").page.parent

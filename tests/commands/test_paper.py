@@ -16,7 +16,9 @@ from support.runs import Lab, write
 @pytest.fixture(scope="module")
 def ablation(tmp_path_factory):
     lab = Lab(tmp_path_factory.mktemp("ablation"))
-    lab.report = lab.run("slow-learner", seeds="1993,1996", grid={"epochs": [1, 2], "head_lr": "0.001,0.03,0.3"})
+    lab.report = lab.run(
+        "slow-learner", seeds="1993,1996", grid={"epochs": [1, 2], "head_lr": "0.001,0.03,0.3"}
+    )
     return lab
 
 
@@ -47,7 +49,9 @@ def test_the_frame_has_the_varied_settings_and_a_row_for_each_seed(ablation):
 
 
 def test_the_command_ends_with_the_table_and_points_to_tune(lab, cli):
-    done = cli(f"run --method slca,ncm --benchmark {lab.benchmark} --seeds 1993 --no-reference --grid epochs=1,2")
+    done = cli(
+        f"run --method slca,ncm --benchmark {lab.benchmark} --seeds 1993 --no-reference --grid epochs=1,2"
+    )
     assert re.search(r"Method +epochs +Last-Acc", done.out)
     assert "`clbench tune`" in done.out
     assert len(list(Path("runs").rglob("result.json"))) == 3
@@ -55,7 +59,9 @@ def test_the_command_ends_with_the_table_and_points_to_tune(lab, cli):
 
 def test_columns_are_chosen_and_less_forgetting_is_better(ablation, cli):
     done = cli(f"table {ablation.out} --columns Forgetting,added_bytes --format markdown")
-    header, _, *rows = (line.strip("| ").split(" | ") for line in done.out.splitlines() if line.startswith("|"))
+    header, _, *rows = (
+        line.strip("| ").split(" | ") for line in done.out.splitlines() if line.startswith("|")
+    )
     assert header[-2:] == ["Forgetting", "Added state"]
     means = {row[-2]: float(row[-2].strip("*").split()[0]) for row in rows}
     assert {mean for text, mean in means.items() if text.startswith("**")} == {min(means.values())}
@@ -87,9 +93,17 @@ def test_backbones_are_compared_best_first_in_the_terminal_and_on_the_page(lab):
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdfLaTeX")
 def test_a_table_of_several_benchmarks_compiles(tmp_path):
     table = clbench.table(Path(__file__).parents[2] / "submissions", suite="lite,lite-vit").text
-    assert r"\multicolumn{4}{c}{cifar100-lite-cil-10}" in table or r"\multicolumn{3}{c}{cifar100-lite-cil-10}" in table
-    write(tmp_path / "t.tex", rf"\documentclass{{article}}\usepackage{{booktabs}}\begin{{document}}{table}\end{{document}}")
-    done = subprocess.run(["pdflatex", "-halt-on-error", "t.tex"], cwd=tmp_path, capture_output=True, text=True)
+    assert (
+        r"\multicolumn{4}{c}{cifar100-lite-cil-10}" in table
+        or r"\multicolumn{3}{c}{cifar100-lite-cil-10}" in table
+    )
+    write(
+        tmp_path / "t.tex",
+        rf"\documentclass{{article}}\usepackage{{booktabs}}\begin{{document}}{table}\end{{document}}",
+    )
+    done = subprocess.run(
+        ["pdflatex", "-halt-on-error", "t.tex"], cwd=tmp_path, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stdout[-800:]
 
 
@@ -109,7 +123,13 @@ def test_base_classes_gives_a_large_first_task():
 
 
 def test_submit_packs_the_protocols_seeds_and_lists_the_rest(tmp_path, caplog):
-    options = {"suite": "demo", "backbone": "tiny-resnet", "limit": 3, "reference": False, "out": tmp_path / "runs"}
+    options = {
+        "suite": "demo",
+        "backbone": "tiny-resnet",
+        "limit": 3,
+        "reference": False,
+        "out": tmp_path / "runs",
+    }
     kept, _ = clbench.run("ncm", seeds="1993,7", **options).results
     clbench.run("linear", seeds=7, settings={"views": 0}, **options)
     assert clbench.run("finetune", seeds=1993, settings={"lr": 1e30}, **options).failed
