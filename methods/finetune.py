@@ -5,6 +5,7 @@ from typing import Any, Literal
 from torch import Tensor
 
 from clbench import Backbone, Batch, Method, Task, fit, from_recipe
+from clbench.methods.losses import without_absent_classes
 from clbench.methods.objectives import Objective, ObjectiveRecipe
 
 
@@ -27,7 +28,11 @@ class Finetune(Method):
         fit(task, self.loss, self.parameter_groups())
 
     def loss(self, batch: Batch) -> Tensor:
-        first = batch.classes.start if self.config.logits == "task" and not batch.revisited else 0
+        if self.config.logits == "task" and batch.revisited:
+            return self.objective(
+                self.backbone, lambda features: without_absent_classes(self.head(features), batch), batch
+            )
+        first = batch.classes.start if self.config.logits == "task" else 0
         return self.objective(self.backbone, self.head, batch, first)
 
     def parameter_groups(self) -> list[dict[str, Any]]:

@@ -11,10 +11,15 @@ def task_cross_entropy(logits: Tensor, batch: Batch) -> Tensor:
     """Cross-entropy over the current task's logits only, so that it cannot push earlier classes down."""
     start = batch.classes.start
     if batch.revisited:
-        absent = torch.ones(logits.shape[1], dtype=torch.bool)
-        absent[[*batch.revisited, *batch.classes]] = False
-        return F.cross_entropy(logits.masked_fill(batch.to_device(absent), -torch.inf), batch.labels)
+        return F.cross_entropy(without_absent_classes(logits, batch), batch.labels)
     return F.cross_entropy(logits[:, start:], batch.labels - start)
+
+
+def without_absent_classes(logits: Tensor, batch: Batch) -> Tensor:
+    """Masks the classes of which the task has no images."""
+    absent = torch.ones(logits.shape[1], dtype=torch.bool)
+    absent[[*batch.revisited, *batch.classes]] = False
+    return logits.masked_fill(batch.to_device(absent), -torch.inf)
 
 
 def mean_over(losses: Tensor, count: int, batch: Batch) -> Tensor:

@@ -1,5 +1,6 @@
 """`clbench.table` and `clbench.figure`: results as a paper shows them."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,8 @@ from clbench.results.ranking import Ranking, rank
 from clbench.results.schema import Result
 
 Names = str | Sequence[str] | None
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -99,9 +102,13 @@ def _chosen(
         if is_asked("benchmark", ranking.example) and is_asked("backbone", ranking.example)
     ]
     current = [ranking.only(lambda entry: not entry.runs[0].origin.superseded) for ranking in rankings]
-    for candidates in (current, rankings):
-        if filled := [ranking for ranking in candidates if ranking.entries]:
-            return filled, found.problems
+    if filled := [ranking for ranking in current if ranking.entries]:
+        for title, entry in ((each.title, entry) for each in rankings for entry in each.entries):
+            if reason := entry.runs[0].origin.superseded:
+                log.warning("Left out: %s in %s (%s).", entry.label, title, reason)
+        return filled, found.problems
+    if filled := [ranking for ranking in rankings if ranking.entries]:
+        return filled, found.problems
     raise InputError(
         "No finished run of a method fits this choice. Pretraining has tables of its own: export those with "
         "`clbench leaderboard --table NAME`."

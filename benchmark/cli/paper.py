@@ -27,10 +27,13 @@ def table(
             help=f"last_acc, inc_acc, avg_acc, learning_acc, forgetting, relative, {_COSTS}.",
         ),
     ] = None,
-    format: Annotated[str, typer.Option(metavar="latex|markdown|csv")] = "latex",
+    format: Annotated[
+        str | None, typer.Option(metavar="latex|markdown|csv", help="Default: as --out ends, or latex.")
+    ] = None,
     out: Annotated[Path | None, typer.Option(help="Write it to this file.")] = None,
 ) -> None:
     """Print results as a paper's table: mean ± standard deviation, the best in bold, and a caption."""
+    format = format or {".md": "markdown", ".csv": "csv"}.get(out.suffix.lower() if out else "", "latex")
     arguments = dict(locals())
     require_file(arguments.pop("out"))
     export = clbench.table(**arguments)

@@ -1,5 +1,6 @@
 """What `clbench run` prints: its results, or in a dry run its plan."""
 
+import os
 from collections import Counter
 from collections.abc import Sequence
 from itertools import groupby
@@ -59,7 +60,7 @@ def _print_folders(report: Report) -> None:
         saved = ", with its model" * (folder / MODEL_FILE).is_file()
         print(f"Run of {label_of(result)}{saved}: {folder}")
     if len(own) > MAX_FOLDERS:
-        print(f"And {len(own) - MAX_FOLDERS} more runs.")
+        print(f"And {len(own) - MAX_FOLDERS} more in {os.path.commonpath([folder for _, folder in own])}.")
 
 
 def _print_comparison(comparison: Comparison) -> None:

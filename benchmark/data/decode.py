@@ -35,6 +35,15 @@ def decode(encoded: bytes, name: str, whites: Mapping[str, float] | None = None)
         return as_pixels(image, whites or {})
 
 
+def is_clipped(image: Image.Image, whites: Mapping[str, float]) -> bool:
+    values = deep_values(image)
+    return values is not None and bool(values.min() < 0 or values.max() > _white(image, whites))
+
+
+def _white(image: Image.Image, whites: Mapping[str, float]) -> float:
+    return whites.get(image.mode[0], 1 if image.mode == "F" else 65_535)
+
+
 def as_pixels(image: Image.Image, whites: Mapping[str, float]) -> Pixels:
     return np.array(_as_rgb(_upright(image), whites))
 
@@ -73,7 +82,7 @@ def _upright(image: Image.Image) -> Image.Image:
 def _as_rgb(image: Image.Image, whites: Mapping[str, float]) -> Image.Image:
     # Pillow clips deep images to 255 where they need scaling.
     if (values := deep_values(image)) is not None:
-        white = whites.get(image.mode[0], 1 if image.mode == "F" else 65_535)
+        white = _white(image, whites)
         image = Image.fromarray(np.round(values * (255 / white)).clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))

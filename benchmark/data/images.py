@@ -15,7 +15,7 @@ Indices = NDArray[np.int64]
 
 def held_out(sizes: Indices, fraction: float) -> Indices:
     """How many images classes of these sizes give up."""
-    return np.minimum(np.maximum(np.round(sizes * fraction), 1), sizes - 1).astype(np.int64)
+    return np.minimum(np.maximum(np.round(sizes * fraction), 1), np.maximum(sizes - 1, 0)).astype(np.int64)
 
 
 class PixelStore(Protocol):

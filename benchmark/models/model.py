@@ -1,5 +1,6 @@
 """A trained model, ready for new images."""
 
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from clbench.data.decode import as_pixels, decode, shrink
+from clbench.data.decode import as_pixels, decode, is_clipped, open_image, shrink
 from clbench.data.images import Pixels
 from clbench.errors import InputError
 from clbench.files import read_bytes
@@ -18,6 +19,8 @@ from clbench.learning.transforms import Transform
 from clbench.models.saved import ModelCard
 
 AnyImage = str | Path | Image.Image | np.ndarray | Tensor
+
+log = logging.getLogger(__name__)
 
 
 class Model(nn.Module):
@@ -50,12 +53,15 @@ class Model(nn.Module):
 
     def pixels(self, image: AnyImage) -> Pixels:
         """Decoded and shrunk as the run's own images were."""
+        whites = self._card.whites
         if isinstance(image, str | Path):
-            pixels = decode(read_bytes(Path(image).expanduser()), str(image), self._card.whites)
+            name, content = str(image), read_bytes(Path(image).expanduser())
+            pixels, picture = decode(content, name, whites), open_image(content, name)
         else:
-            pixels = as_pixels(
-                image.copy() if isinstance(image, Image.Image) else _picture(image), self._card.whites
-            )
+            name, picture = "An image", image.copy() if isinstance(image, Image.Image) else _picture(image)
+            pixels = as_pixels(picture, whites)
+        if is_clipped(picture, whites):
+            log.warning("%s has values outside those that the model trained on. They are clipped.", name)
         return shrink(pixels, self._card.pipeline.stored_side)
 
     @property

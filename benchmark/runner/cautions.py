@@ -45,7 +45,7 @@ def _has_effect(key: str, config: Mapping[str, Any]) -> bool:
 
 def warn_of_single_classes(specs: Sequence[RunSpec]) -> None:
     for line in {f"{spec.method.name}: {note}": None for spec in specs if (note := single_class_note(spec))}:
-        log.warning("%s Use fewer tasks, or a method that keeps images or class means, such as ncm.", line)
+        log.warning("%s Give each task two classes, or use a method such as ncm or slca.", line)
 
 
 def single_class_note(spec: RunSpec) -> str:

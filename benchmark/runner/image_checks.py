@@ -9,7 +9,7 @@ import numpy as np
 
 from clbench.data.classes import some_of
 from clbench.data.dataset import Dataset, SplitName, count_shared
-from clbench.data.depth import survey, white_levels
+from clbench.data.depth import survey
 from clbench.data.images import ImageSet
 
 SAMPLED_IMAGES = 32
@@ -59,12 +59,13 @@ def _lost_in_decoding(dataset: Dataset, loaded: Mapping[SplitName, ImageSet]) ->
     facts = np.concatenate([survey(dataset.splits[split]) for split in splits])
     paths = [path for split in splits for path, _ in dataset.files(split)]
     clipped = facts["lowest"] < 0
-    for kind, white in white_levels(facts[: dataset.count("train")]).items():
-        of_kind = facts["kind"] == kind.encode()
+    for kind, white in dataset.whites.items():
+        if not (of_kind := facts["kind"] == kind.encode()).any():
+            continue
         clipped |= of_kind & (facts["highest"] > white)
         log.info("%s grey images have more than 8 bits. The value %g becomes white.", of_kind.sum(), white)
     losses = {
-        "Values below 0, or above those of the training images, are clipped in": clipped,
+        "Values below 0, or above those that the model first trained on, are clipped in": clipped,
         "Only the first page or frame is used of": facts["frames"] > 1,
     }
     for loss, affected in losses.items():

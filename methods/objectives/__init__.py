@@ -1,5 +1,7 @@
 """Supervised and self-supervised objectives, as a part that any method can hold."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -25,7 +27,9 @@ class Objective(nn.Module):
         kind = _SELF_SUPERVISED.get(config.objective.removeprefix("supervised+"))
         self.self_supervised = kind(backbone, config.ssl) if kind else None
 
-    def forward(self, backbone: Backbone, head: nn.Module, batch: Batch, first_class: int = 0) -> Tensor:
+    def forward(
+        self, backbone: Backbone, head: Callable[[Tensor], Tensor], batch: Batch, first_class: int = 0
+    ) -> Tensor:
         """Cross-entropy covers the logits from `first_class` on."""
         with torch.set_grad_enabled(self.supervised and torch.is_grad_enabled()):
             features = backbone(batch.images)

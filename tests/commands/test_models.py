@@ -172,3 +172,26 @@ def test_a_runs_page_names_classes_and_shows_mistakes_that_no_entry_gets(photos,
     public = b"".join(file.read_bytes() for file in [*entry.rglob("*.*"), *site.glob("*.html")])
     assert b"misfiled" not in public
     assert b"data:image/jpeg" not in public
+
+
+def test_a_continuation_counts_its_own_images_only(photos, cli):
+    run = trained("ncm", photos("first", NAMES[:4]))
+    write_class_folders("next", ["gnu"], 10)
+    assert "8 training and 2 test images" in cli(f"run --continue-from {run} --data next").err
+
+
+def test_images_deeper_than_the_models_are_reported_as_clipped(tmp_path, caplog):
+    random = np.random.default_rng(0)
+    for folder, peak in (("first/a", 4095), ("first/b", 4095), ("later/c", 65535)):
+        (tmp_path / folder).mkdir(parents=True)
+        for number in range(5):
+            Image.fromarray(random.integers(peak, size=(16, 16), dtype=np.uint16)).save(
+                tmp_path / folder / f"{number}.png"
+            )
+    run = trained("ncm", tmp_path / "first", 1)
+    clbench.predict(run, tmp_path / "first")
+    assert "clipped" not in caplog.text
+    clbench.predict(run, tmp_path / "later/c/0.png")
+    assert "0.png has values outside" in caplog.text
+    continued(run, tmp_path / "later")
+    assert "clipped in 5 of the images" in caplog.text

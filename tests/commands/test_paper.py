@@ -136,3 +136,8 @@ def test_submit_packs_the_protocols_seeds_and_lists_the_rest(tmp_path, caplog):
     entry = clbench.submit(tmp_path / "runs", name="mine", to=tmp_path / "entries")
     assert [clbench.read_result(file).id for file in entry.rglob("result.json")] == [kept.id]
     assert re.findall(r"Left out: (\w+)", caplog.text) == ["finetune", "linear", "ncm"]
+
+
+def test_a_table_takes_its_format_from_the_files_name(ablation, cli):
+    cli(f"table {ablation.out} --out table.CSV")
+    assert Path("table.CSV").read_text().startswith("Method,epochs,head_lr")
