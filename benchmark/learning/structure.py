@@ -96,10 +96,13 @@ class Structure:
         except UnstorableError as error:
             obstacles.append(f"The class or a hook of {_title(name)} is {error}")
         # A module that __init__ made has all that it needs; one with extra state restores that itself.
-        lenient = name in self._built or cls.get_extra_state is not nn.Module.get_extra_state
+        has_extra_state = cls.get_extra_state is not nn.Module.get_extra_state
+        lenient = name in self._built or has_extra_state
         for key, value in _attributes(module).items():
             try:
-                node[f".{key}"] = codec.encode(value)
+                data = node[f".{key}"] = codec.encode(value)
+                if has_extra_state and isinstance(value, list | dict) and data[0] == "given":
+                    node[f".{key}"] = ["unknown"]
             except (UnstorableError, RecursionError) as error:
                 node[f".{key}"] = ["unknown"]
                 obstacles += [] if lenient else [f"{_title(name)}.{key} holds {error}"]

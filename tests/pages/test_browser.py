@@ -33,7 +33,7 @@ def methods(page):
         ("index.html", 6),
         ("suite-demo.html", 1),
         ("suite-class-incremental.html", 0),
-        ("benchmark-tiny.html", 6),
+        ("benchmark-tiny.html", 8),
         ("benchmark-stages.html", 5),
         ("benchmark-cifar100-til-10.html", 0),
         ("method-slca.html", 1),
@@ -58,18 +58,18 @@ def test_closed_plots_draw_when_opened_and_the_analysis_draws(page, filled):
 def test_tables_sort_by_keyboard_and_filter(page, filled):
     page.goto((filled.site / "benchmark-tiny.html").as_uri())
     card = page.locator("[data-backbone=tiny-resnet]")
-    state = card.get_by_role("button", name="State")
+    state = card.get_by_role("button", name="Added state")
 
     def sizes():
         return [
-            float(cell.get_attribute("data-value")) for cell in card.locator("td:nth-last-child(2)").all()
+            float(cell.get_attribute("data-value")) for cell in card.locator("td:nth-last-child(3)").all()
         ]
 
     state.press("Enter")
     assert sizes() == sorted(sizes(), reverse=True) != sorted(sizes())
     state.press("Space")
     assert sizes() == sorted(sizes())
-    assert card.locator("th[aria-sort=ascending]").inner_text() == "State"
+    assert card.locator("th[aria-sort=ascending]").inner_text() == "Added state"
 
     page.get_by_label("Replay").select_option("no")
     assert {"slca", "ncm", "scratch (reference)"} < set(methods(page))

@@ -45,15 +45,15 @@ def rows(report):
 def test_a_new_protocol_field_changes_the_id_only_away_from_its_default(lab, monkeypatch):
     before = run_id(lab)
     pipeline = create_model("Pipeline", __base__=Pipeline, blur=(float, 0.0))
-    later = create_model("Benchmark", __base__=Benchmark, base_classes=(int, 0), input=(pipeline, pipeline()))
+    later = create_model("Benchmark", __base__=Benchmark, repeats=(int, 0), input=(pipeline, pipeline()))
     monkeypatch.setattr(registry, "Benchmark", later)
     monkeypatch.setattr("clbench.protocol.benchmark.Benchmark", later)
     monkeypatch.setattr("clbench.protocol.benchmark.Pipeline", pipeline)
 
-    assert lab.start("slow-learner").spec.setup.benchmark.base_classes == 0
+    assert lab.start("slow-learner").spec.setup.benchmark.repeats == 0
     assert run_id(lab) == before
     text = lab.benchmark.read_text()
-    for changed in (f"base_classes = 2\n{text}", text.replace("input = {", "input = { blur = 0.5,")):
+    for changed in (f"repeats = 2\n{text}", text.replace("input = {", "input = { blur = 0.5,")):
         write(lab.benchmark, changed)
         assert run_id(lab) != before
 

@@ -22,7 +22,12 @@ def test_scores_can_be_recomputed_from_the_files(lab):
     labels, predictions = clbench.read_predictions(folder)
     tasks = [[4, 0, 7], [1], [3, 6]]
 
-    assert sorted(path.name for path in folder.iterdir()) == ["log.jsonl", "predictions.npz", "result.json"]
+    assert sorted(path.name for path in folder.iterdir()) == [
+        "log.jsonl",
+        "mistakes.json",
+        "predictions.npz",
+        "result.json",
+    ]
     assert (result["task_sizes"], result["test_counts"], result["custom"]) == ([3, 1, 2], [15, 5, 10], False)
     assert labels.tolist() == np.repeat([0, 1, 3, 4, 6, 7], 5).tolist()
     for learnt, row in enumerate(result["accuracy"]):

@@ -73,7 +73,7 @@ def test_bf16_stays_within_the_backbone(lab, method):
         key: value.dtype for key, value in exact.items()
     }
     assert not all(torch.equal(ours[key], exact[key]) for key in exact)
-    first = next(key for key in exact if key.startswith("backbone.") and exact[key].ndim == 4)
+    first = next(key for key in exact if key.startswith("backbone.") and exact[key].ndim >= 3)
     torch.testing.assert_close(ours[first], exact[first], atol=5e-3, rtol=0)
     assert low.results[0].checks.batch_independent
 
