@@ -37,7 +37,7 @@ if TYPE_CHECKING:
     from clbench.models.model import Model
     from clbench.protocol.access import Sees, StartsFrom
     from clbench.protocol.benchmark import Benchmark
-    from clbench.protocol.settings import Recipe, ScratchRecipe, Settings, Training, from_recipe
+    from clbench.protocol.settings import Recipe, Schedule, ScratchRecipe, Settings, Training, from_recipe
     from clbench.results.schema import Result
     from clbench.results.status import Cell, RunStatus
     from clbench.results.store import read_predictions, read_result
@@ -73,7 +73,7 @@ _MODULES = {
     "models.model": ["Model"],
     "protocol.access": ["Sees", "StartsFrom"],
     "protocol.benchmark": ["Benchmark"],
-    "protocol.settings": ["Recipe", "ScratchRecipe", "Settings", "Training", "from_recipe"],
+    "protocol.settings": ["Recipe", "Schedule", "ScratchRecipe", "Settings", "Training", "from_recipe"],
     "results.status": ["Cell", "RunStatus"],
     "results.schema": ["Result"],
     "results.store": ["read_predictions", "read_result"],

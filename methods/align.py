@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from clbench import (
@@ -68,14 +68,16 @@ def align(
     settings: Alignment,
     generator: torch.Generator,
     repeating: Callable[[Iterable[Any]], Iterator[Any]] = iter,
+    distort: Callable[[Tensor], Tensor] = lambda samples: samples,
 ) -> None:
+    """`distort` gets each epoch's samples, as classes x samples x features."""
     optimizer = torch.optim.SGD(
         head.parameters(), lr=settings.lr, momentum=settings.momentum, weight_decay=settings.weight_decay
     )
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, settings.epochs)
     scales = mean_scales(head.task_sizes, settings.mean_shrink)
     for _ in repeating(range(settings.epochs)):
-        features = gaussians.sample(settings.samples, scales, generator).flatten(0, 1)
+        features = distort(gaussians.sample(settings.samples, scales, generator)).flatten(0, 1)
         order = torch.randperm(len(features), generator=generator).to(features.device)
         for rows in repeating(order.split(settings.samples)):
             logits = normalised(head(features.index_select(0, rows)), head.task_sizes, settings)
@@ -127,15 +129,17 @@ def Aligned(base: type[Method]) -> type[Method]:
         def learn(self, task: Task) -> None:
             self.learner.learn(task)
             self.embed = self.learner.embed
-            features, labels = task.features()
-            for label in task.revisited:
-                self.gaussians.merge(label, features[labels == label])
-            if task.classes:
-                self.gaussians.extend([features[labels == label] for label in task.classes])
+            self.gaussians.update(*task.features(), task)
             # Every alignment starts from the unaligned head, and never feeds later training.
             self.head.assign(*self.learner.head.as_linear(), self.learner.head.task_sizes)
             if task.index > 0:
-                align(self.head, self.gaussians, self.config.align, task.generator("align"), task.repeating)
+                self.align_head(task)
+
+        def align_head(self, task: Task) -> None:
+            align(self.head, self.gaussians, self.config.align, task.generator("align"), task.repeating)
+
+        def frozen_parts(self) -> Sequence[nn.Module]:
+            return self.learner.frozen_parts()
 
     AlignedMethod.__name__ = f"Aligned{base.__name__}"
     return AlignedMethod

@@ -5,6 +5,8 @@ import math
 import torch
 from torch import Tensor, nn
 
+from clbench import Task
+
 
 class ClassGaussians(nn.Module):
     """Class c is N(means[c], F'F + jitter * I), where F has min(n - 1, d) rows, from an SVD.
@@ -24,6 +26,12 @@ class ClassGaussians(nn.Module):
         self.register_buffer("factors", torch.empty(0, features))
         self.ranks: list[int] = []
         self.counts: dict[int, int] = {}
+
+    def update(self, features: Tensor, labels: Tensor, task: Task) -> None:
+        for label in task.revisited:
+            self.merge(label, features[labels == label])
+        if task.classes:
+            self.extend([features[labels == label] for label in task.classes])
 
     def extend(self, classes: list[Tensor]) -> None:
         """Add one Gaussian for each tensor of features."""

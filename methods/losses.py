@@ -9,10 +9,18 @@ from clbench import Batch
 
 def task_cross_entropy(logits: Tensor, batch: Batch) -> Tensor:
     """Cross-entropy over the current task's logits only, so that it cannot push earlier classes down."""
-    start = batch.classes.start
-    if batch.revisited:
-        return F.cross_entropy(without_absent_classes(logits, batch), batch.labels)
-    return F.cross_entropy(logits[:, start:], batch.labels - start)
+    return F.cross_entropy(*_within_task(logits, batch))
+
+
+def task_cross_entropies(logits: Tensor, batch: Batch) -> Tensor:
+    """The same for each image."""
+    return F.cross_entropy(*_within_task(logits, batch), reduction="none")
+
+
+def _within_task(logits: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+    if not batch.revisited:
+        return logits[:, batch.classes.start :], batch.labels - batch.classes.start
+    return without_absent_classes(logits, batch), batch.labels
 
 
 def without_absent_classes(logits: Tensor, batch: Batch) -> Tensor:

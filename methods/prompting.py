@@ -1,15 +1,29 @@
-"""What L2P and DualPrompt share: a frozen ViT, and prompts that each image picks for itself.
+"""What the prompt methods share: a frozen ViT, and prompts that each image picks for itself.
 
 The authors' code lets a test batch vote on its prompts, which leaks the task. Nothing here does.
 """
 
+from collections.abc import Sequence
 from typing import Any, ClassVar, Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
-from clbench import Batch, Method, Need, Settings, Task, Training, fit, from_recipe
+from clbench import (
+    Backbone,
+    Batch,
+    Frozen,
+    Method,
+    Need,
+    Schedule,
+    Settings,
+    Task,
+    Training,
+    fit,
+    from_recipe,
+)
+from clbench.methods.adapters import input_tokens
 from clbench.methods.losses import task_cross_entropy
 
 REFERENCE_BATCH = 256
@@ -18,7 +32,7 @@ REFERENCE_BATCH = 256
 class PromptRecipe(Training):
     optimizer: Literal["sgd", "adam", "adamw"] = "adam"
     weight_decay: float = 0.0
-    schedule: Literal["constant", "step", "cosine"] = "constant"
+    schedule: Schedule = "constant"
     clip_norm: float = 1.0
     fresh_norm: bool = False
     base_lr: float = from_recipe(0.03, gt=0)
@@ -31,7 +45,7 @@ def new_prompt(*shape: int) -> Tensor:
 
 
 class PromptMethod(Method):
-    data_parallel = True
+    data_parallel = merges_classes = True
     Config: ClassVar[type[Settings]] = PromptRecipe
     needs = frozenset({Need.VIT})
 
@@ -47,7 +61,7 @@ class PromptMethod(Method):
         return self.prompted(images, learning=False)[0]
 
     def learn(self, task: Task) -> None:
-        self.head.grow(len(task.classes))
+        self.head.grow(len(task.classes), train_old=bool(task.revisited))
         own = [parameter for name, parameter in self.named_parameters() if not name.startswith("backbone.")]
         fit(
             task,
@@ -61,10 +75,38 @@ class PromptMethod(Method):
 
     def cosines(self, images: Tensor, keys: Tensor) -> Tensor:
         """images x keys. The query is the feature of a pass without prompts."""
-        with torch.no_grad():
-            queries = self.backbone(images)
-        return F.normalize(queries, dim=1) @ F.normalize(keys, dim=1).T
+        return F.normalize(Frozen(self.backbone)(images), dim=1) @ F.normalize(keys, dim=1).T
+
+    def frozen_parts(self) -> list[nn.Module]:
+        return [self.backbone]
 
     def tokens(self, images: Tensor) -> Tensor:
         """What enters the first block."""
-        return self.vit.norm_pre(self.vit._pos_embed(self.vit.patch_embed(images)))
+        return input_tokens(self.vit, images)
+
+
+def prefixed_features(backbone: Backbone, images: Tensor, prefixes: Sequence[Tensor]) -> Tensor:
+    """The backbone's features, with one of `prefixes` in each of its first blocks."""
+    vit: Any = backbone.net
+    with backbone.autocast():
+        tokens = input_tokens(vit, images)
+        for index, block in enumerate(vit.blocks):
+            tokens = with_prefix(block, tokens, prefixes[index]) if index < len(prefixes) else block(tokens)
+    return vit.forward_head(vit.norm(tokens.float()), pre_logits=True)
+
+
+def with_prefix(block: Any, tokens: Tensor, prefix: Tensor) -> Tensor:
+    """A transformer block whose attention also sees `prefix`: images x (keys, values) x length x width."""
+    attention = block.attn
+
+    def heads(values: Tensor) -> Tensor:
+        return values.unflatten(-1, (attention.num_heads, -1)).transpose(1, 2)
+
+    queries, keys, values = map(heads, attention.qkv(block.norm1(tokens)).chunk(3, dim=-1))
+    keys = torch.cat([heads(prefix[:, 0]), attention.k_norm(keys)], dim=2)
+    values = torch.cat([heads(prefix[:, 1]), values], dim=2)
+    attended = (
+        F.scaled_dot_product_attention(attention.q_norm(queries), keys, values).transpose(1, 2).flatten(2)
+    )
+    tokens = tokens + block.ls1(attention.proj(attention.norm(attended)))
+    return tokens + block.ls2(block.mlp(block.norm2(tokens)))

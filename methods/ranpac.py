@@ -1,18 +1,45 @@
 """RanPAC (McDonnell et al., 2023): adapt on the first task, then ridge regression on random features."""
 
-from typing import Any, Literal
-
 from torch import Tensor, nn
-from torch.nn import functional as F
 
-from clbench import Backbone, Batch, Frozen, LinearHead, Method, Task, Training, fit, from_recipe
+from clbench import Backbone, Frozen, Method, Task, from_recipe
+from clbench.methods.adapters import ADAPTER_SCALE, AdaptedViT, AdapterRecipe, has_standard_blocks
 from clbench.methods.ridge import RandomRidgeHead
 
-ADAPTER_SCALE = 0.1
+
+class RanPAC(Method):
+    merges_classes = learns_single_classes = True
+
+    class Config(AdapterRecipe):
+        adapter_width: int = from_recipe(64, ge=0)
+        """0 skips the first phase."""
+        projection_width: int = from_recipe(2000, ge=1)
+        ridge: float | None = from_recipe(None, gt=0)
+        """None chooses it anew for each task."""
+
+    def __init__(self, backbone: Backbone, config: Config) -> None:
+        super().__init__(backbone, config)
+        self.head = RandomRidgeHead(backbone.num_features, config.projection_width)
+        self.adapted = None
+        if not has_standard_blocks(backbone):
+            self.notes.append("The first phase was skipped: its adapters need a ViT.")
+        elif config.adapter_width:
+            self.adapted = AdaptedViT(backbone, config.adapter_width, config.adapter_dropout)
+        self.embed = Frozen(self.adapted or backbone)
+
+    def learn(self, task: Task) -> None:
+        if task.index == 0:
+            self.adapt(task)
+        features, labels = task.features()
+        self.head.update(features, labels, task.classes.stop, self.config.ridge, task.generator("ridge"))
+
+    def adapt(self, task: Task) -> None:
+        if self.adapted:
+            self.adapted.adapt_to(task, self.config.lr)
 
 
 class Adapted(nn.Module):
-    """An MLP with a narrow one beside it, which adds nothing until it has trained."""
+    """Version 1's adapter, which reads after the LayerNorm. It stays for the plug-ins that import it."""
 
     def __init__(self, mlp: nn.Module, features: int, width: int) -> None:
         super().__init__()
@@ -23,48 +50,3 @@ class Adapted(nn.Module):
 
     def forward(self, tokens: Tensor) -> Tensor:
         return self.mlp(tokens) + ADAPTER_SCALE * self.adapter(tokens)
-
-
-class RanPAC(Method):
-    merges_classes = learns_single_classes = True
-
-    class Config(Training):
-        schedule: Literal["constant", "step", "cosine"] = "cosine"
-        fresh_norm: bool = False
-        lr: float = from_recipe(0.01, gt=0)
-        adapter_width: int = from_recipe(64, ge=0)
-        """0 skips the first phase."""
-        projection_width: int = from_recipe(2000, ge=1)
-        ridge: float | None = from_recipe(None, gt=0)
-        """None chooses it anew for each task."""
-
-    def __init__(self, backbone: Backbone, config: Config) -> None:
-        super().__init__(backbone, config)
-        self.embed = Frozen(backbone)
-        self.head = RandomRidgeHead(backbone.num_features, config.projection_width)
-        net: Any = backbone.net
-        if not (backbone.is_vit and all(hasattr(block, "mlp") for block in net.blocks)):
-            self.notes.append("The first phase was skipped: its adapters need a ViT.")
-        elif config.adapter_width:
-            for block in net.blocks:
-                block.mlp = Adapted(block.mlp, net.embed_dim, config.adapter_width)
-
-    def learn(self, task: Task) -> None:
-        if task.index == 0:
-            self.adapt(task)
-        features, labels = task.features()
-        self.head.update(features, labels, task.classes.stop, self.config.ridge, task.generator("ridge"))
-
-    def adapt(self, task: Task) -> None:
-        adapters = [
-            p for part in self.modules() if isinstance(part, Adapted) for p in part.adapter.parameters()
-        ]
-        if not adapters:
-            return
-        head = LinearHead(self.backbone.num_features).to(task.device)
-        head.grow(len(task.classes))
-
-        def loss(batch: Batch) -> Tensor:
-            return F.cross_entropy(head(self.backbone(batch.images)), batch.labels)
-
-        fit(task, loss, [{"params": [*adapters, *head.parameters()], "lr": self.config.lr}])

@@ -10,12 +10,14 @@ from typing import Any, Self
 import torch
 import torch._dynamo
 import torch._functorch.config
-from torch import Tensor, nn
+from torch import Tensor
 from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
 
 from clbench.errors import RunError
 
 MAX_CAUSE_LENGTH = 300
+
+Network = Callable[[Tensor], Tensor]
 
 _COMPILING_NEEDS = "Compiling needs a C compiler and Python's headers (Python.h, as in python3-dev)."
 _NAMES = {None: "float32", torch.bfloat16: "bfloat16", torch.float16: "float16"}
@@ -62,13 +64,13 @@ class ComputeMode:
         finally:
             self.dtype = dtype
 
-    def apply(self, net: nn.Module, images: Tensor) -> Tensor:
+    def apply(self, net: Network, images: Tensor) -> Tensor:
         if self.dtype is None and not self.compiling:
             return net(images)
         with self.autocast():
             return (self._compiled if self.compiling else _call)(net, images).float()
 
-    def _compiled(self, net: nn.Module, images: Tensor) -> Tensor:
+    def _compiled(self, net: Network, images: Tensor) -> Tensor:
         try:
             features = _call_without_fallback(net, images)
         except FailOnRecompileLimitHit:
@@ -90,7 +92,7 @@ class ComputeMode:
         self.has_compiled = True
         return features
 
-    def _give_up(self, reason: str, net: nn.Module, images: Tensor, advice: str = "") -> Tensor:
+    def _give_up(self, reason: str, net: Network, images: Tensor, advice: str = "") -> Tensor:
         self.may_compile = self.compiling = self.has_compiled = False
         _warn_once(f"Training goes on without torch.compile, and so more slowly: {reason}. {advice}".strip())
         return net(images)
@@ -106,7 +108,7 @@ def _warn_once(message: str) -> None:
     logging.getLogger(__name__).warning("%s", message)
 
 
-def _call_without_fallback(net: nn.Module, images: Tensor) -> Tensor:
+def _call_without_fallback(net: Network, images: Tensor) -> Tensor:
     """Left alone, torch would run eagerly without a word, or fail only later, in the backward pass."""
     with (
         torch._dynamo.config.patch(fail_on_recompile_limit_hit=True, suppress_errors=False),
@@ -115,12 +117,12 @@ def _call_without_fallback(net: nn.Module, images: Tensor) -> Tensor:
         return _compiled_call()(net, images)
 
 
-def _call(net: nn.Module, images: Tensor) -> Tensor:
+def _call(net: Network, images: Tensor) -> Tensor:
     return net(images)
 
 
 @cache
-def _compiled_call() -> Callable[[nn.Module, Tensor], Tensor]:
+def _compiled_call() -> Callable[[Network, Tensor], Tensor]:
     """One graph serves every task, copy and run, because the growing head is not in it."""
     # Or a graph made before a method added a hook would go on ignoring it.
     torch._dynamo.config.skip_nnmodule_hook_guards = False

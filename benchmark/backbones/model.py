@@ -1,5 +1,6 @@
 """The module that methods receive: images in, one feature vector per image out."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, Self
 
@@ -35,6 +36,10 @@ class Backbone(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         return self.compute_mode.apply(self.net, images)
+
+    def through(self, function: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
+        """Call a function of `net`'s parts as `forward` calls `net`: at the run's precision, and compiled."""
+        return self.compute_mode.apply(function, images)
 
     def autocast(self) -> AbstractContextManager[Any]:
         """The run's precision, for a method that calls the parts of `net` itself."""

@@ -1,6 +1,6 @@
 """What the harness's loops need of a method: a backbone and a head. `Method` adds how they learn."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
@@ -21,6 +21,10 @@ class Classifier(nn.Module):
 
         def embed(self, images: Tensor) -> Tensor:
             return self.backbone(images)
+
+    def frozen_parts(self) -> Sequence[nn.Module]:
+        """Networks that `embed` calls as `Frozen(network)(images)`. Evaluation takes those from the cache."""
+        return ()
 
     def forward(self, images: Tensor) -> Tensor:
         return self.head(self.embed(images))

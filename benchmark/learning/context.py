@@ -34,6 +34,7 @@ class TaskContext:
     seed: int
     index: int
     count: int
+    class_count: int
     classes: range
     class_names: Sequence[str]
     revisited: tuple[int, ...]

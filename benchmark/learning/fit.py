@@ -46,6 +46,7 @@ def fit(
     """Minimise `loss` over the task's augmented images.
 
     Each group is a dict of `params` and `lr`. Only they train, and a group with a rate of 0 is frozen.
+    The schedule lowers `lr` towards the group's `final_lr`, or towards 0.
     Of several losses, each takes an optimiser step of its own on every batch. `recipe` defaults to the
     method's config. A `budget` of images replaces its epochs; in pretraining the default is all that is left.
     """

@@ -1,9 +1,12 @@
 """Frozen backbones, whose features are computed once and kept on disk."""
 
 import logging
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import timm
 import torch
@@ -38,8 +41,36 @@ class Frozen:
         self.backbone = backbone
 
     def __call__(self, images: Tensor) -> Tensor:
+        known = _known.get()
+        # The very tensor, and not changed in place since: anything else may be another picture.
+        if (
+            known
+            and known.images is images
+            and known.version == images._version
+            and self.backbone in known.features
+        ):
+            return known.features[self.backbone]
         with torch.no_grad(), eval_mode(self.backbone):
             return self.backbone(images)
+
+
+class _Known(NamedTuple):
+    images: Tensor
+    version: int
+    features: Mapping[nn.Module, Tensor]
+
+
+_known: ContextVar[_Known | None] = ContextVar("known", default=None)
+
+
+@contextmanager
+def knowing(images: Tensor, features: Mapping[nn.Module, Tensor]) -> Iterator[None]:
+    """Within it, `Frozen` gives these networks' features of these images without computing them."""
+    token = _known.set(_Known(images, images._version, features))
+    try:
+        yield
+    finally:
+        _known.reset(token)
 
 
 def frozen_embed(method: Classifier) -> Frozen | None:
@@ -71,6 +102,15 @@ class FeatureCache:
     """The digest of a backbone that never changes, which saves hashing and measuring it again."""
     micro_batch: int | None = None
     _rate: FlopRate = field(default_factory=FlopRate)
+
+    def of_frozen_parts(self, method: Classifier, images: ImageSet) -> dict[nn.Module, Tensor]:
+        parts = [part for part in method.frozen_parts() if is_self_contained(part)]
+        # A promise that the backbone is fixed says nothing of the other networks.
+        parts = [part for part in parts if not self.fixed_weights or part is method.backbone]
+        features = {part: self.features(Frozen(part), images) for part in parts}
+        # The pass that uses them counts the images.
+        self.meter.counts.inference_images -= len(parts) * len(images)
+        return features
 
     def features(self, frozen: Frozen, images: ImageSet, view: int | None = None) -> Tensor:
         """A hit costs as much as a miss, so the order of runs is moot."""

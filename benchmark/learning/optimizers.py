@@ -11,6 +11,8 @@ from clbench.protocol.settings import Training
 
 STEP_FACTOR = 0.1
 LARS_TRUST = 1e-3
+# CODA-Prompt's schedule stops just short of zero.
+QUARTER_WAVE = 0.495 * math.pi
 
 
 class LARS(torch.optim.Optimizer):
@@ -78,6 +80,10 @@ def rate_factor(recipe: Training, step: int, total: int, steps_per_epoch: int) -
         return (step + 1) / warmup
     if recipe.schedule == "cosine":
         return (1 + math.cos(math.pi * (step - warmup) / (total - warmup))) / 2
+    if recipe.schedule == "epoch-cosine":
+        return (1 + math.cos(math.pi * (step // steps_per_epoch) * steps_per_epoch / total)) / 2
+    if recipe.schedule == "quarter-cosine":
+        return math.cos(QUARTER_WAVE * min(1, step // steps_per_epoch / max(1, epochs - 1)))
     if recipe.schedule == "step" and step // steps_per_epoch >= max(1, round(recipe.step_at * epochs)):
         return STEP_FACTOR
     return 1.0

@@ -58,7 +58,7 @@ class Stepper:
 
     def scale_rates(self, factor: float) -> None:
         for group, rate in zip(self.optimizer.param_groups, self._rates, strict=True):
-            group["lr"] = rate * factor
+            group["lr"] = rate * factor + group.get("final_lr", 0) * (1 - factor)
 
     def step(self, loss: Loss, parts: Sequence[LabelledBatch], rate: FlopRate, *, measure: bool) -> Tensor:
         """Returns this process's loss, weighted so that the mean over processes is the batch's."""

@@ -1,6 +1,7 @@
 """What a method gets to learn from: training data only, and only while `learn` runs."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from typing import Protocol, TypeVar
 
 import numpy as np
@@ -49,6 +50,8 @@ class Task:
         """The new classes. Logits before `classes.start` belong to earlier tasks."""
         self.count = context.count
         """How many tasks there are, this one included."""
+        self.class_count = context.class_count
+        """How many classes all the tasks have together."""
         self.class_names = list(context.class_names)
         """Of all classes seen so far, in the order of their labels."""
         self.revisited = context.revisited
@@ -94,14 +97,22 @@ class Task:
             joined = torch.cat(distributed.interleaved(own))
             return joined.to(own[0].device if own else self.device)
 
-    def sum(self, function: Callable[[Batch], Tensor], *, batch_size: int | None = None) -> Tensor:
+    def sum(
+        self,
+        function: Callable[[Batch], Tensor],
+        *,
+        batch_size: int | None = None,
+        augmented: bool = False,
+        float32: bool = True,
+    ) -> Tensor:
         """Add up `function`'s outputs over all images: test transform, eval mode, gradients allowed.
 
-        It makes statistics such as a Fisher, so the backbone runs in float32.
+        It makes statistics such as a Fisher, so by default the backbone runs in float32.
         """
         total: Tensor | None = None
-        with self._context.method.backbone.compute_mode.in_float32(), self._context.meter.phase("passes"):
-            for output in self._apply(function, batch_size):
+        precision = self._context.method.backbone.compute_mode.in_float32() if float32 else nullcontext()
+        with precision, self._context.meter.phase("passes"):
+            for output in self._apply(function, batch_size, augmented):
                 total = output.detach().clone() if total is None else total.add_(output.detach())
         if distributed.size() > 1:
             # Only the first process is sure to have had a batch.
@@ -161,7 +172,9 @@ class Task:
     def _overlaps(self) -> bool:
         return overlaps(self._images, self.device)
 
-    def _apply(self, function: Callable[[Batch], Tensor], batch_size: int | None) -> Iterator[Tensor]:
+    def _apply(
+        self, function: Callable[[Batch], Tensor], batch_size: int | None, augmented: bool = False
+    ) -> Iterator[Tensor]:
         if not len(self):
             raise RunError("A pass over a task needs at least one image, but this selection is empty.")
         context, size = (
@@ -171,7 +184,7 @@ class Task:
 
         def make(positions: Indices) -> Batch:
             return self._batch(
-                positions, (context.seed, self.index, "pass", int(positions[0])), augment=False
+                positions, (context.seed, self.index, "pass", int(positions[0])), augment=augmented
             )
 
         one_pass = Pass(context.method, context.meter, self.device, f"Task {self.index + 1}, one pass")

@@ -16,6 +16,7 @@ _BRIEF.maxstring = 120
 MAX_SEED = 2**32 - 1
 MAX_SEEDS = 1_000
 Seed = Annotated[int, Field(ge=0, le=MAX_SEED)]
+Schedule = Literal["constant", "step", "cosine", "epoch-cosine", "quarter-cosine"]
 
 
 class Settings(BaseModel):
@@ -58,7 +59,7 @@ class Training(Settings):
     momentum: float = from_recipe(0.9, ge=0, lt=1)
     weight_decay: float = from_recipe(5e-4, ge=0)
     decay_norms_and_biases: bool = from_recipe(True)
-    schedule: Literal["constant", "step", "cosine"] = from_recipe("constant")
+    schedule: Schedule = from_recipe("constant")
     step_at: float = from_recipe(0.8, gt=0, le=1)
     warmup: float = from_recipe(0.0, ge=0, lt=1)
     clip_norm: float = from_recipe(0.0, ge=0)

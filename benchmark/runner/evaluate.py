@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from clbench.data.images import ImageSet, Indices
 from clbench.errors import DivergedError, RunError
@@ -13,7 +13,7 @@ from clbench.learning.classifier import Classifier
 from clbench.learning.context import TaskContext
 from clbench.learning.device_images import ResidentImages, pictures_of
 from clbench.learning.feeding import overlaps
-from clbench.learning.frozen import frozen_embed
+from clbench.learning.frozen import frozen_embed, knowing
 from clbench.learning.network_state import has_hooks
 from clbench.learning.passes import Pass, eval_mode, inference_batch_size
 from clbench.learning.randomness import random_at, seed_globals
@@ -42,6 +42,7 @@ def logits_for(context: TaskContext, images: ImageSet, resident: ResidentImages 
 
     make: Callable[[Indices], Tensor]
     with meter.evaluating(), meter.phase("evaluation"):
+        known: dict[nn.Module, Tensor] = {}
         if (
             frozen
             and getattr(method.forward, "__func__", None) is Classifier.forward
@@ -51,12 +52,15 @@ def logits_for(context: TaskContext, images: ImageSet, resident: ResidentImages 
             make, use, overlap, size = features.__getitem__, method.head, False, max(size, FEATURES_PER_BATCH)
         else:
             meter.counts.inference_images += len(images)
+            known = context.feature_cache.of_frozen_parts(method, images)
             make, use, overlap = (transformed, method, overlaps(images, transform.device))
 
-        def checked(inputs: Tensor) -> Tensor:
-            return _checked(use(inputs), len(inputs), context.classes.stop)
+        def checked(batch: tuple[Indices, Tensor]) -> Tensor:
+            positions, inputs = batch
+            with knowing(inputs, {part: rows[positions] for part, rows in known.items()}):
+                return _checked(use(inputs), len(inputs), context.classes.stop)
 
-        outputs = list(one_pass.over(order, size, make, checked, overlap=overlap))
+        outputs = list(one_pass.over(order, size, lambda at: (at, make(at)), checked, overlap=overlap))
         logits = torch.cat(distributed.interleaved(outputs)).cpu()[np.argsort(order)]
     if logits.isnan().any():
         raise DivergedError(f"The logits after task {context.index + 1} hold NaN. Lower the learning rate.")

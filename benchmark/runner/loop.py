@@ -216,6 +216,7 @@ class Run:
             seed=self.spec.seed,
             index=self.spec.earlier_tasks + index,
             count=self.spec.task_count,
+            class_count=self.spec.class_count,
             classes=task.classes,
             class_names=[names[label] for label in self.split.official(range(task.classes.stop))],
             revisited=tuple(labels[labels < task.classes.start].tolist()),

@@ -17,6 +17,7 @@ from clbench.protocol.configuration import Configuration
 from clbench.protocol.hashing import hashed_fields, unhashed_settings
 from clbench.protocol.scenarios.base import TaskSpec
 from clbench.protocol.settings import Settings
+from clbench.protocol.splits import Split
 from clbench.protocol.stream import Stream
 from clbench.results import identity as ids
 from clbench.results.metrics import count_per_task
@@ -91,10 +92,18 @@ class RunSpec:
         return 0
 
     @property
+    def class_count(self) -> int:
+        return len(self._whole_split.class_order)
+
+    @property
     def task_count(self) -> int:
+        tasks = self.setup.scenario.tasks(self._whole_split, self.method.cls.sees, None)
+        return self.earlier_tasks + len(tasks)
+
+    @property
+    def _whole_split(self) -> Split:
         """A search that ends after its first tasks still tells a method of all."""
-        whole = self.setup.benchmark.split(len(self.setup.dataset.class_names), self.seed)
-        return self.earlier_tasks + len(self.setup.scenario.tasks(whole, self.method.cls.sees, None))
+        return self.setup.benchmark.split(len(self.setup.dataset.class_names), self.seed)
 
     @property
     def classes_per_task(self) -> tuple[int, ...]:
