@@ -11,7 +11,7 @@ from clbench.protocol.settings import Training
 
 STEP_FACTOR = 0.1
 LARS_TRUST = 1e-3
-# CODA-Prompt's schedule stops just short of zero.
+# CODA-Prompt's schedule. In its authors' code it starts to fall one epoch late, and so it does here.
 QUARTER_WAVE = 0.495 * math.pi
 
 
@@ -83,7 +83,7 @@ def rate_factor(recipe: Training, step: int, total: int, steps_per_epoch: int) -
     if recipe.schedule == "epoch-cosine":
         return (1 + math.cos(math.pi * (step // steps_per_epoch) * steps_per_epoch / total)) / 2
     if recipe.schedule == "quarter-cosine":
-        return math.cos(QUARTER_WAVE * min(1, step // steps_per_epoch / max(1, epochs - 1)))
+        return math.cos(QUARTER_WAVE * max(0, step // steps_per_epoch - 1) / max(1, epochs - 1))
     if recipe.schedule == "step" and step // steps_per_epoch >= max(1, round(recipe.step_at * epochs)):
         return STEP_FACTOR
     return 1.0

@@ -1,0 +1,85 @@
+"""Tiny runs that other people's code has repeated. tests/built_in_methods/agreement.json holds what it gave."""
+
+from unittest.mock import patch
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from clbench.backbones.tiny import TINY_NETWORKS, tiny_vit
+from clbench.learning.stepping import Stepper
+from support.runs import held_out_inputs, write
+
+# Every step takes a whole task, unaugmented, so that no other code needs our random draws.
+STREAM = """
+name = "agreed"
+dataset = "digits"
+task_sizes = [2, 2, 2]
+class_order = [4, 0, 7, 1, 3, 6]
+train_per_class = 8
+test_per_class = 2
+backbone = "tiny-vit"
+input = { image_size = 16, test_crop = 1.0, augmentation = "none", flip = false }
+recipe = { epochs = 3, batch_size = 64, backbone_lr = 0.01, head_lr = 0.01, schedule = "constant" }
+"""
+_ADAPTERS = {"lr": 0.5, "adapter_width": 8, "adapter_dropout": 0}
+_PROMPTS = {"clip_norm": 0, "base_lr": 0.04}
+_WHOLE_MEMORY = {"replay_ratio": 100}
+
+CASES = {
+    "fecam": ("fecam", {"off_diagonal_shrink": 0.5}),
+    "slda": ("slda", {}),
+    "loranpac": ("loranpac", {"projection_width": 40}),
+    "ranpac": ("ranpac", _ADAPTERS | {"projection_width": 40, "ridge": 100}),
+    "aper": ("aper", _ADAPTERS),
+    "ease": ("ease", _ADAPTERS),
+    "l2p": ("l2p", _PROMPTS),
+    "dualprompt": ("dualprompt", _PROMPTS),
+    "coda-prompt": ("coda-prompt", {"pool_size": 9, "lr": 0.01}),
+    "inflora": ("inflora", {"rank": 4, "optimizer": "sgd", "schedule": "epoch-cosine", "lr": 0.05}),
+    "sd-lora": ("sd-lora", {"lr": 0.05}),
+    "loda": ("loda", {"rank": 4, "margin": 0.1, "weight_decay": 0}),
+    "slca-plus": ("slca-plus", {"lr": 0.05}),
+    "icarl": ("icarl", {"memory_size": 18, "weight_decay": 0}),
+    "icarl-softmax": ("icarl", {"memory_size": 12, "outputs": "softmax", "mirror": False}),
+    "er-ace": ("er-ace", _WHOLE_MEMORY),
+    "derpp": ("derpp", _WHOLE_MEMORY),
+    "bic": ("bic", {"temperature": 1}),
+}
+
+
+def as_if_trained(image_size):
+    """A new LayerNorm has no bias, which would hide mistakes and make the tokens' second moment singular."""
+    net = tiny_vit(image_size)
+    for parameter in (each for each in net.parameters() if each.ndim == 1):
+        parameter.data += 0.2 * torch.randn(parameter.shape)
+    return net
+
+
+def start(case, lab):
+    method, settings = CASES[case]
+    write(lab.benchmark, STREAM)
+    with patch.dict(TINY_NETWORKS, {"tiny-vit": as_if_trained}):
+        return lab.start(method, **settings)
+
+
+def trace(run):
+    """The loss and the gradient's norm at every step of `fit`, and the test logits after the last task."""
+    losses, norms, step = [], [], Stepper.step
+
+    def recording(*arguments, **keywords):
+        with register_optimizer_step_pre_hook(record_norm):
+            losses.append(step(*arguments, **keywords))
+        return losses[-1]
+
+    def record_norm(optimizer, *_):
+        trained = [each for group in optimizer.param_groups for each in group["params"]]
+        norms.append(
+            float(torch.cat([each.grad.flatten() for each in trained if each.grad is not None]).norm())
+        )
+
+    with patch.object(Stepper, "step", recording):
+        for index in range(len(run.tasks)):
+            run.learn(index)
+    with torch.no_grad():
+        logits = run.method.eval()(held_out_inputs(run))
+    return {"losses": list(map(float, losses)), "gradient_norms": norms, "logits": logits.tolist()}
