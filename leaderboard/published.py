@@ -1,4 +1,4 @@
-"""Figures from the two papers. They are shown beside measured ones, and never ranked with them."""
+"""Figures from papers. They are shown beside measured ones, and never ranked with them."""
 
 import csv
 from collections.abc import Iterable, Sequence
@@ -134,8 +134,8 @@ def _differences(entry: Entry, figure: Figure, paper: dict[str, Any]) -> Iterabl
         settings := describe_settings(run.changed_settings | run.execution)
     ):
         yield f"Settings: {settings}."
-    if len(entry.seeds) != 3:
-        yield f"{len(entry.seeds)} of their 3 seeds."
+    if len(entry.seeds) != (theirs := paper.get("seeds", 3)):
+        yield f"Seeds: {len(entry.seeds)} here, {theirs} there."
     yield f"Computed in {run.environment.precision}."
     if remark := paper.get("method_differences", {}).get(run.method.partition("+")[0]):
         yield remark

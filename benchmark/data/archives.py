@@ -1,5 +1,6 @@
 """Unpack official archives into the cache, leaving the folder that holds them untouched."""
 
+import hashlib
 import logging
 import shutil
 import tarfile
@@ -30,6 +31,8 @@ class Bundle:
     """Each file's name, and the sub-folder that its content goes to."""
     only: str = ""
     """Unpack just what lies in a folder of this name."""
+    md5: str = ""
+    """Of a single file that users fetch by hand."""
 
     @classmethod
     def of(cls, *names: str, only: str = "") -> "Bundle":
@@ -41,7 +44,7 @@ class Bundle:
     def unpack(self, folder: Path) -> Path:
         """Return the folder in the cache that holds the content."""
         key = fingerprint([stamp_files(folder / name for name in self.files), self.only])
-        target = cache_dir() / "unpacked" / key[:24]
+        target = cache_dir() / "unpacked" / (key[:24] + self.md5[:8])
         if target.is_dir():
             return target
         with exclusive(target):
@@ -51,11 +54,23 @@ class Bundle:
                 partial.mkdir()
                 try:
                     for name, subfolder in self.files.items():
+                        if self.md5:
+                            _check_md5(folder / name, self.md5)
                         _unpack(folder / name, partial / subfolder, self.only)
                     partial.rename(target)
                 finally:
                     shutil.rmtree(partial, ignore_errors=True)
         return target
+
+
+def _check_md5(archive: Path, expected: str) -> None:
+    with archive.open("rb") as file:
+        found = hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()
+    if found != expected:
+        raise InputError(
+            f"The MD5 of {archive} is {found}, not {expected}: it is cut short, or another file. Download it "
+            "again, or unpack it yourself to use it anyway."
+        )
 
 
 def _unpack(archive: Path, target: Path, only: str) -> None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from types import MappingProxyType
 
 VTAB_PREFIX = "vtab-"
+PILOT_PREFIX = "pilot-"
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,8 @@ class DatasetInfo:
     """Too large to hold decoded: images are decoded as they are read."""
     group: str = ""
     """Of a VTAB task: natural, specialized or structured."""
+    count_tolerance: float = 0.0
+    """The share by which a standard copy may differ from counts that we could not confirm."""
 
 
 # Folder, description, classes and test images, from google-research/task_adaptation.
@@ -50,6 +53,16 @@ _VTAB_TASKS = {
     ),
 }
 
+# Folder, description, classes, training images and test images.
+_PILOT_SETS = (
+    ("cub", "CUB-200-2011, split 80/20", 200, 9_430, 2_358),
+    ("imagenet-r", "ImageNet-R", 200, 24_000, 6_000),
+    ("imagenet-a", "ImageNet-A", 200, 5_981, 1_519),
+    ("objectnet", "200 classes of ObjectNet", 200, 26_509, 6_628),
+    ("omnibenchmark", "300 classes of OmniBenchmark", 300, 89_697, 5_985),
+    ("vtab", "10 classes from each of 5 VTAB tasks", 50, 1_796, 8_619),
+)
+
 _ALL = (
     DatasetInfo("digits", "scikit-learn's 8 x 8 handwritten digits", 10, 1_438, 359),
     DatasetInfo("sprites", "Sprites that clbench renders, labelled by orientation", 8, 800, 1_600),
@@ -66,6 +79,10 @@ _ALL = (
         DatasetInfo(VTAB_PREFIX + folder, f"VTAB-1k: {about}", classes, 800, test_count, 200, group=group)
         for group, tasks in _VTAB_TASKS.items()
         for folder, about, classes, test_count in tasks
+    ),
+    *(
+        DatasetInfo(PILOT_PREFIX + folder, f"LAMDA-PILOT: {about}", classes, train, test, count_tolerance=0.05)
+        for folder, about, classes, train, test in _PILOT_SETS
     ),
 )
 

@@ -80,7 +80,7 @@ class Dataset:
         for split in self.splits:
             whole = "test" not in self.splits
             expected = sum(official.values()) if whole else official[split]
-            if (count := self.count(split)) != expected:
+            if abs((count := self.count(split)) - expected) > info.count_tolerance * expected:
                 part = self.name if whole else f"The {split} split of {self.name}"
                 found.append(f"{part} has {count:,} images instead of {expected:,}.")
         return tuple(sentence for sentence in found if sentence)

@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
 
-from clbench.data.catalog import DATASETS, VTAB_PREFIX
+from clbench.data.catalog import DATASETS, PILOT_PREFIX, VTAB_PREFIX
 from clbench.data.dataset import Dataset
 from clbench.data.fetch import fetch, home_folder, spare_folder
 from clbench.data.own import own_dataset
 from clbench.data.search import best_copy, candidate_folders
 from clbench.data.source import Source
 from clbench.data.sources.digits import bundled_digits
+from clbench.data.sources.pilot import pilot_source
 from clbench.data.sources.sprites import rendered_sprites
 from clbench.data.sources.vtab import vtab_source
 from clbench.errors import InputError, MissingError, unknown_name
@@ -49,6 +50,8 @@ def locate_dataset(name: str, root: Path, *, download: bool, allow_custom: bool 
                 *(name, copy.location, by_hand),
             )
         return copy
+    if not source.remotes:
+        raise MissingError(f"{_not_found(source, root)} It has no public download.\n{by_hand}")
     if not download:
         raise MissingError(
             f"{_not_found(source, root)}\nPoint --data-root at a copy, or download it with "
@@ -72,6 +75,8 @@ def class_names_of(name: str) -> Sequence[str]:
 def source_of(name: str) -> Source:
     if name.startswith(VTAB_PREFIX):
         return vtab_source(name)
+    if name.startswith(PILOT_PREFIX):
+        return pilot_source(name)
     source: Source = import_module(f"clbench.data.sources.{name.replace('-', '_')}").SOURCE
     return source
 
