@@ -81,7 +81,9 @@ _ALL = (
         for folder, about, classes, test_count in tasks
     ),
     *(
-        DatasetInfo(PILOT_PREFIX + folder, f"LAMDA-PILOT: {about}", classes, train, test, count_tolerance=0.05)
+        DatasetInfo(
+            PILOT_PREFIX + folder, f"LAMDA-PILOT: {about}", classes, train, test, count_tolerance=0.05
+        )
         for folder, about, classes, train, test in _PILOT_SETS
     ),
 )
