@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from clbench.errors import unknown_name
 from clbench.protocol.scenarios.base import SCENARIOS
-from clbench.results.metrics import relative_score
+from clbench.results.metrics import forgetting_from_best, relative_score
 from clbench.results.ranking import Entry, mean_and_deviation
 from clbench.results.schema import Metrics, Result
 
@@ -37,6 +37,10 @@ def _relative(run: Result, entry: Entry) -> float | None:
     return None if score is None else 100 * score
 
 
+def _from_best(run: Result, _: Entry) -> float | None:
+    return forgetting_from_best(run.accuracy) if run.metrics else None
+
+
 def _metric(name: str) -> Measure:
     titles = (title for each in SCENARIOS.values() for title, field in each.columns.items() if field == name)
     title = min(titles, key=lambda title: title == "Accuracy", default=name)
@@ -54,7 +58,10 @@ COSTS = {
 
 def measures() -> dict[str, Measure]:
     metrics = {name: _metric(name) for name in Metrics.model_fields}
-    return metrics | {"relative": Measure("vs. scratch", _relative)} | COSTS
+    from_best = Measure("Forgetting from best", _from_best, lower_is_better=True)
+    return (
+        metrics | {"forgetting_from_best": from_best, "relative": Measure("vs. scratch", _relative)} | COSTS
+    )
 
 
 def named(name: str, among: dict[str, Measure], kind: str) -> str:

@@ -12,7 +12,9 @@ from clbench.methods.losses import mean_over
 from clbench.methods.replay import Replay, ReplayRecipe
 
 
-class DERPlusPlus(Replay):
+class DERPlusPlus1(Replay):
+    """Version 1, which stores only the logits of the classes seen so far."""
+
     data_parallel = merges_classes = True
 
     class Config(ReplayRecipe):
@@ -21,21 +23,8 @@ class DERPlusPlus(Replay):
         label_weight: float = from_recipe(0.5, ge=0)
         """The paper's beta."""
 
-    def __init__(self, backbone: Backbone, config: Config) -> None:
-        super().__init__(backbone, config)
-        self.future = FutureClasses(backbone.num_features)
-
-    def learn(self, task: Task) -> None:
-        self.future.hand_over(self.head, task)
-        fit(task, self.loss, self.parameter_groups())
-
-    def parameter_groups(self) -> list[dict[str, Any]]:
-        return [*super().parameter_groups(), {"params": self.future.parameters(), "lr": self.config.head_lr}]
-
     def all_logits(self, images: Tensor) -> Tensor:
-        """With those of later classes. Stored, they hold a new class down on an old image."""
-        features = self.embed(images)
-        return torch.cat([self.head(features), self.future(features)], dim=1)
+        return self(images)
 
     def loss(self, batch: Batch) -> Tensor:
         if len(self.memory):
@@ -55,7 +44,27 @@ class DERPlusPlus(Replay):
         return F.cross_entropy(logits, batch.labels) + replayed
 
 
+class DERPlusPlus(DERPlusPlus1):
+    data_parallel = merges_classes = True
+
+    def __init__(self, backbone: Backbone, config: DERPlusPlus1.Config) -> None:
+        super().__init__(backbone, config)
+        self.future = FutureClasses(backbone.num_features)
+
+    def learn(self, task: Task) -> None:
+        self.future.hand_over(self.head, task)
+        fit(task, self.loss, self.parameter_groups())
+
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        return [*super().parameter_groups(), {"params": self.future.parameters(), "lr": self.config.head_lr}]
+
+    def all_logits(self, images: Tensor) -> Tensor:
+        """With those of later classes. Stored, they hold a new class down on an old image."""
+        features = self.embed(images)
+        return torch.cat([self.head(features), self.future(features)], dim=1)
+
+
 def squared_errors(logits: Tensor, stored: list[Tensor]) -> Tensor:
-    """A continued model has more logits than were stored."""
+    """Of the logits that existed when each image was stored."""
     errors = [row[: len(target)] - target for row, target in zip(logits, stored, strict=True)]
     return torch.cat([logits.new_zeros(0), *errors]).square()

@@ -69,7 +69,7 @@ class LoDA(Method):
         half, shift = self.draw(batch)
         if not half.any():
             return on(~half, {})
-        names = {parameter: name for name, parameter in self.backbone.named_parameters()}
+        names: dict[Tensor, str] = {parameter: name for name, parameter in self.backbone.named_parameters()}
         slopes = torch.autograd.grad(on(half ^ swapped, {}), factors)
         moved = {
             names[factor]: factor - shift * slope / (slope.norm() + 1e-12)

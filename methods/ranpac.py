@@ -1,10 +1,12 @@
 """RanPAC (McDonnell et al., 2023): adapt on the first task, then ridge regression on random features."""
 
-from torch import Tensor, nn
-
 from clbench import Backbone, Frozen, Method, Task, from_recipe
 from clbench.methods.adapters import ADAPTER_SCALE, AdaptedViT, AdapterRecipe, has_standard_blocks
+from clbench.methods.ranpac_1 import Adapted, RanPAC1
 from clbench.methods.ridge import RandomRidgeHead
+
+# Version 1 lived here, so its run ids and the plug-ins that import its parts refer to this module.
+__all__ = ["ADAPTER_SCALE", "Adapted", "RanPAC", "RanPAC1"]
 
 
 class RanPAC(Method):
@@ -36,17 +38,3 @@ class RanPAC(Method):
     def adapt(self, task: Task) -> None:
         if self.adapted:
             self.adapted.adapt_to(task, self.config.lr)
-
-
-class Adapted(nn.Module):
-    """Version 1's adapter, which reads after the LayerNorm. It stays for the plug-ins that import it."""
-
-    def __init__(self, mlp: nn.Module, features: int, width: int) -> None:
-        super().__init__()
-        self.mlp = mlp
-        self.adapter = nn.Sequential(nn.Linear(features, width), nn.ReLU(), nn.Linear(width, features))
-        for parameter in self.adapter[-1].parameters():
-            nn.init.zeros_(parameter)
-
-    def forward(self, tokens: Tensor) -> Tensor:
-        return self.mlp(tokens) + ADAPTER_SCALE * self.adapter(tokens)

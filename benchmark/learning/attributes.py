@@ -75,8 +75,8 @@ def _modules_in(space: Mapping[Any, Any]) -> list[type]:
 
 
 def _name(item: Any) -> str:
-    if getattr(F, getattr(item, "__name__", ""), ...) is item:
-        return f"{F.__name__}:{item.__name__}"
+    if getattr(F, name := getattr(item, "__name__", ""), ...) is item:
+        return f"{F.__name__}:{name}"
     module = getattr(item, "__module__", None) or ""
     # A plug-in's module is named after its path, which is another on another machine.
     return f"{'' if module.startswith(_PLUGIN_PREFIX) else module}:{getattr(item, '__qualname__', '')}"

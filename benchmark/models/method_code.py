@@ -25,12 +25,15 @@ class MethodRecord(Record):
     main: str
     attribute: str
     module: str
+    version: int | None = None
+    """Of a built-in method."""
 
     @classmethod
     def of(cls, method: LoadedMethod) -> Self:
         code = method.code
         places = {key: getattr(code, key) for key in ("root", "main", "attribute", "module")}
-        return cls(name=method.name, digests=code.digests, **places)
+        version = method.versions[method.base_name] if method.built_in else None
+        return cls(name=method.name, digests=code.digests, version=version, **places)
 
     def load(self, run: Path, given: MethodName | None = None) -> LoadedMethod:
         """`given` is the user's own word on where the method is. Its code must be the one that trained."""
@@ -60,7 +63,8 @@ class MethodRecord(Record):
                 f"clbench.load(RUN, method={self.name})."
             )
         if not self.main:
-            return self.name
+            base, plus, add_ons = self.name.partition("+")
+            return f"{base}@{self.version}{plus}{add_ons}" if self.version else self.name
         copy, original = run / SOURCE_FOLDER, Path(self.root)
         if faults := self._faults(copy):
             if self._faults(original):

@@ -3,7 +3,7 @@
 import logging
 import sys
 import uuid
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
@@ -68,8 +68,11 @@ def load_method(name: MethodName) -> LoadedMethod:
         cls, source = wrap(cls), source | more
     main = Path(entry.location) if entry.origin in ("file", "submission") else None
     code = Code.of(source.own_files, main, entry.attribute)
-    return _loaded(
+    loaded = _loaded(
         "+".join([entry.name, *extensions]), cls, source, code, built_in=entry.origin == "built-in"
+    )
+    return (
+        replace(loaded, versions=loaded.versions | {entry.name: entry.version}) if entry.version else loaded
     )
 
 

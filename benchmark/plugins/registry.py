@@ -2,7 +2,7 @@
 
 import ast
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
 from importlib.metadata import entry_points
 from pathlib import Path
@@ -26,6 +26,8 @@ class MethodEntry:
     """A module's name, or a file's path."""
     attribute: str = ""
     """The class; if empty, the only method that the module defines."""
+    version: int | None = None
+    """Of a built-in method, if not the newest."""
 
     @property
     def built_in_file(self) -> Path:
@@ -73,11 +75,25 @@ def methods() -> dict[str, MethodEntry]:
     return found
 
 
+def _at_version(newest: MethodEntry, version: str) -> MethodEntry:
+    known = {
+        key.partition("@")[2]: replace(entry, name=newest.name, version=int(key.partition("@")[2]))
+        for key, entry in _built_in("EARLIER").items()
+        if key.partition("@")[0] == newest.name
+    } | {str(built_in_versions()[newest.name]): newest}
+    if version not in known:
+        raise InputError(f"{newest.name} has no version {version!r}. It has: {', '.join(known)}.")
+    return known[version]
+
+
 def find_method(name: str) -> MethodEntry:
-    """A registered name, FILE.py, FILE.py:Class, or a folder that holds a plug-in."""
+    """A registered name, NAME@VERSION, FILE.py, FILE.py:Class, or a folder that holds a plug-in."""
     registered = methods()
     if name in registered:
         return registered[name]
+    base, at, version = name.partition("@")
+    if at and base in built_in_methods() and not Path(name).exists():
+        return _at_version(registered[base], version)
     location, _, attribute = name.rpartition(":") if ".py:" in name else (name, "", "")
     path = Path(location).expanduser()
     file = _plugin_in(path) if path.is_dir() else path if path.suffix == ".py" else None

@@ -48,6 +48,12 @@ def summarise(accuracy: Sequence[Sequence[float]], test_counts: Sequence[int]) -
     )
 
 
+def forgetting_from_best(accuracy: Sequence[Sequence[float]]) -> float | None:
+    """LAMDA-PILOT's forgetting: from each task's best accuracy, the final one included."""
+    drops = [max(row[task] for row in accuracy[task:]) - now for task, now in enumerate(accuracy[-1][:-1])]
+    return fmean(drops) if drops else None
+
+
 def scores(
     run: RunIdentity, labels: np.ndarray, predictions: np.ndarray, *, complete: bool
 ) -> dict[str, Any]:

@@ -133,7 +133,10 @@ def load_methods(names: MethodName | Sequence[MethodName], problems: Problems) -
     for name in listed(names):
         with problems.gathering():
             method = load_method(name)
-            if loaded.setdefault(method.name, method).fingerprint != method.fingerprint:
+            first = loaded.setdefault(method.name, method)
+            if first.fingerprint == method.fingerprint and first.versions != method.versions:
+                raise InputError(f"{method.name} is given in two versions. Run each with its own command.")
+            if first.fingerprint != method.fingerprint:
                 raise InputError(f"Two different methods are both named {method.name!r}. Rename one.")
     return list(loaded.values())
 

@@ -144,7 +144,7 @@ def test_replay_weighs_new_and_replayed_images_alike(lab):
 
 
 def test_derpp_adds_stored_logits_and_stored_labels_from_two_draws(lab):
-    fit = given_to_fit(lab.trained("derpp", tasks=2, logit_weight=0.3, label_weight=0.7), 2, "replay")
+    fit = given_to_fit(lab.trained("derpp", tasks=2, logit_weight=0.3, label_weight=0.7), 2, "derpp")
     shake(fit.method)
     dark, labelled = (
         fit.method.memory.sample(fit.batch, len(fit.batch), use) for use in ("logits", "labels")

@@ -37,16 +37,11 @@ def test_only_the_adapters_train_and_only_on_the_first_task(lab):
         lab.start("ranpac", **options),
         *(lab.trained("ranpac", n, **options) for n in (1, 3)),
     )
-    before, images = start.method.backbone.state_dict(), held_out_inputs(start)
-    changed = [
-        name
-        for name, value in last.method.backbone.state_dict().items()
-        if not torch.equal(value, before[name])
-    ]
+    images, plain = held_out_inputs(start), lab.start("ncm", backbone="tiny-vit").method
 
-    assert torch.equal(start.method.embed(images), lab.start("ncm", backbone="tiny-vit").method.embed(images))
-    assert changed == [name for name in before if ".adapter." in name] != []
-    assert weights(first.method.backbone) == weights(last.method.backbone)
+    assert torch.equal(start.method.embed(images), plain.embed(images))
+    assert weights(last.method.backbone) == weights(plain.backbone)
+    assert weights(start.method.adapted) != weights(first.method.adapted) == weights(last.method.adapted)
 
 
 def test_the_result_says_that_a_resnet_skips_the_first_phase(lab):

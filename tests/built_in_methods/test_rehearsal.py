@@ -23,7 +23,7 @@ PLAIN = """
 """
 
 
-@pytest.mark.parametrize("method", ["replay", "derpp"])
+@pytest.mark.parametrize("method", ["replay", "derpp@1"])
 def test_without_memory_it_is_fine_tuning_with_the_same_loss(method, lab):
     empty, plain = (
         lab.trained(method, memory_size=0).method,
@@ -35,10 +35,9 @@ def test_without_memory_it_is_fine_tuning_with_the_same_loss(method, lab):
 def test_derpp_without_its_weights_has_the_plain_gradient(lab):
     run = lab.trained("derpp", logit_weight=0, label_weight=0)
     method, batch = run.method, batch_of(open_task(run, 2))
-    ours = torch.autograd.grad(method.loss(batch), list(method.parameters()))
-    plain = torch.autograd.grad(
-        F.cross_entropy(method(batch.images), batch.labels), list(method.parameters())
-    )
+    trained = [*method.backbone.parameters(), *method.head.parameters()]
+    ours = torch.autograd.grad(method.loss(batch), trained)
+    plain = torch.autograd.grad(F.cross_entropy(method(batch.images), batch.labels), trained)
     torch.testing.assert_close(ours, plain)
 
 
@@ -49,7 +48,7 @@ def test_derpps_stored_logits_never_change(lab):
 
     first, last = stored(1), stored(3)
     assert last[: len(first)] == first
-    assert Counter(map(len, last)) == {3: 60, 4: 20, 6: 40}
+    assert Counter(map(len, last)) == {6: 120}, "later classes have logits from the start"
 
 
 def test_derpp_compares_only_the_logits_that_were_stored():

@@ -169,7 +169,7 @@ def test_a_matching_run_stands_beside_its_published_figure(filled):
     table, notes = published.comparison("name", rank([run]))
     ((*_, theirs, difference, row, how),) = table.texts()
     assert (theirs, difference, row) == ("59.54", f"{run.score - 59.54:+.1f}", "Table 4: Supervised + replay")
-    assert how.startswith("Other weights. Settings: views=0. 1 of their 3 seeds.")
+    assert how.startswith("Other weights. Settings: views=0. Seeds: 1 here, 3 there.")
     assert any("100-way" in note for note in notes)
 
 

@@ -52,7 +52,7 @@ def test_an_entry_verifies_and_is_ranked():
 
 def test_a_run_killed_in_mid_task_continues():
     options = OPTIONS | {"settings": {"memory_size": 13}, "reference": False, "keep_checkpoints": True}
-    resumed, unbroken = (clbench.run("derpp+align", out=out, **options) for out in ("killed", "unbroken"))
+    resumed, unbroken = (clbench.run("derpp@1+align", out=out, **options) for out in ("killed", "unbroken"))
     assert resumed.plan.runs[0].state == "to resume"
     assert resumed.results[0].cost.repeated_steps == 1
     torch.testing.assert_close(final_state(resumed), final_state(unbroken), atol=2e-3, rtol=2e-3)

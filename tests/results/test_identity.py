@@ -162,3 +162,18 @@ def test_changed_images_supersede_the_runs_on_the_earlier_ones(lab):
     page = report.page.with_name(f"benchmark-{old.benchmark}.html").read_text()
     assert rows(report) == {"ncm": ""}
     assert "ncm [superseded] (unranked: its images have changed)" in page
+
+
+def test_an_earlier_version_runs_by_name_and_is_marked(lab):
+    report = lab.run("derpp@1", save_model=True)
+    assert rows(report) == {"derpp [superseded]": "version 1 of derpp"}
+    assert type(clbench.load(report.folders[0]).method).__name__ == "DERPlusPlus1"
+    assert run_id(lab, "derpp@1") != run_id(lab, "derpp@2") == run_id(lab, "derpp")
+
+
+@pytest.mark.parametrize(
+    ("method", "cause"), [("derpp@7", "no version '7'. It has: 1, 2"), ("derpp,derpp@1", "two versions")]
+)
+def test_a_wrong_version_is_refused(lab, method, cause):
+    with pytest.raises(clbench.InputError, match=cause):
+        lab.run(method)

@@ -37,7 +37,7 @@ cuda = pytest.mark.cuda
 
 
 def backbone_for(method):
-    return "tiny-vit" if method in ("l2p", "dualprompt", "ranpac") else "tiny-resnet"
+    return "tiny-vit" if Need.VIT in load_method(method).cls.needs or method == "ranpac" else "tiny-resnet"
 
 
 @pytest.mark.parametrize(

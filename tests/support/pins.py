@@ -56,6 +56,15 @@ CASES = {
         name: {"method": name, "settings": {"memory_size": 13}}
         for name in ("replay", "derpp", "gdumb", "bic", "derpp+align")
     },
+    "ranpac@1": {"method": "ranpac@1"},
+    **{name: {"method": name, "settings": {"memory_size": 13}} for name in ("derpp@1", "derpp@1+align")},
+    **{
+        name: {"method": name}
+        for name in ("fecam", "slda", "aper", "ease", "coda-prompt", "sd-lora", "slca-plus")
+    },
+    **{name: {"method": name, "settings": {"rank": 4}} for name in ("inflora", "loda")},
+    **{name: {"method": name, "settings": {"memory_size": 13}} for name in ("icarl", "er-ace")},
+    "loranpac": {"method": "loranpac", "settings": {"projection_width": 20}},
     "frozen-batchnorm": {"method": "slca", "backbone": "tiny-resnet"},
     "updating-batchnorm": {
         "method": "slca",
@@ -127,7 +136,7 @@ def _head_norm(folder):
     parts = [
         tensor.flatten().double()
         for key, tensor in final_state(folder).items()
-        if key.startswith("head.") and ("weight" in key or "means" in key)
+        if key.startswith("head.") and any(word in key for word in ("weight", "means", "prototypes"))
     ]
     return float(torch.cat(parts).norm())
 
