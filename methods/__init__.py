@@ -53,7 +53,7 @@ ADD_ONS = {
     "align": ("align:Aligned", "Classifier alignment on features sampled from class Gaussians"),
 }
 
-# What `--method NAME@VERSION` runs. Without these, a checkpoint of that version would have no code to continue it.
+# What `--method NAME@VERSION` runs, so that checkpoints of that version can be continued.
 EARLIER = {
     "derpp@1": ("derpp:DERPlusPlus1", "Stores no logits for later classes"),
     "ranpac@1": ("ranpac:RanPAC1", "Adapters after the LayerNorm, trained through a linear head"),

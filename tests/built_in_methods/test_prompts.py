@@ -1,7 +1,10 @@
 import pytest
 import torch
 
+import clbench
 from clbench import InputError
+from clbench.backbones.compute_mode import ComputeMode
+from clbench.learning.frozen import FeatureCache
 from clbench.methods.dualprompt import with_prefix
 from support.runs import held_out_inputs, weights
 
@@ -62,3 +65,21 @@ def test_the_backbone_is_bitwise_unchanged_even_where_the_recipe_renews_the_norm
     trained = lab.trained("l2p", backbone="tiny-vit").method.backbone
     assert weights(trained) == weights(lab.start("ncm", backbone="tiny-vit").method.backbone)
     assert trained.net.norm.eps == 1e-6
+
+
+@pytest.mark.parametrize("method", [*PROMPT_METHODS, "coda-prompt", "aper", "ease"])
+def test_cached_features_of_frozen_parts_change_no_prediction_and_save_work(method, lab, monkeypatch):
+    def outcome(out):
+        report = lab.run(method, backbone="tiny-vit", out=lab.folder / out)
+        return clbench.read_predictions(report.folders[0])[1].tolist(), len(passes)
+
+    passes, apply = [], ComputeMode.apply
+    monkeypatch.setattr(ComputeMode, "apply", lambda *given: passes.append(1) or apply(*given))
+    outcome("fills the cache")
+    passes.clear()
+    cached, fewer = outcome("cached")
+    passes.clear()
+    monkeypatch.setattr(FeatureCache, "of_frozen_parts", lambda *_: {})
+    computed, more = outcome("computed")
+    assert cached == computed
+    assert fewer < more
