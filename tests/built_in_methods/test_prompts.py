@@ -71,10 +71,10 @@ def test_the_backbone_is_bitwise_unchanged_even_where_the_recipe_renews_the_norm
 def test_cached_features_of_frozen_parts_change_no_prediction_and_save_work(method, lab, monkeypatch):
     def outcome(out):
         report = lab.run(method, backbone="tiny-vit", out=lab.folder / out)
-        return clbench.read_predictions(report.folders[0])[1].tolist(), len(passes)
+        return clbench.read_predictions(report.folders[0])[1].tolist(), sum(passes)
 
     passes, apply = [], ComputeMode.apply
-    monkeypatch.setattr(ComputeMode, "apply", lambda *given: passes.append(1) or apply(*given))
+    monkeypatch.setattr(ComputeMode, "apply", lambda *given: passes.append(len(given[2])) or apply(*given))
     outcome("fills the cache")
     passes.clear()
     cached, fewer = outcome("cached")

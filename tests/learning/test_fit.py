@@ -28,6 +28,16 @@ def test_schedules_are_torchs(recipe, scheduler):
         schedule.step()
 
 
+def test_the_epoch_cosine_is_torchs_stepped_once_an_epoch():
+    sgd = torch.optim.SGD([nn.Parameter(torch.zeros(1))], lr=1)
+    schedule, recipe = torch.optim.lr_scheduler.CosineAnnealingLR(sgd, 20), Training(schedule="epoch-cosine")
+    for epoch in range(20):
+        rates = [rate_factor(recipe, 3 * epoch + step, 60, 3) for step in range(3)]
+        assert rates == pytest.approx(3 * schedule.get_last_lr())
+        sgd.step()
+        schedule.step()
+
+
 def test_fit_is_sgd_with_momentum_and_decay(lab):
     weight = nn.Parameter(torch.ones(()))
     recipe = Training(epochs=2, batch_size=100, momentum=0.5, weight_decay=0.1)
