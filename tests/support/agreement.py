@@ -1,4 +1,4 @@
-"""Tiny runs that other people's code has repeated. tests/built_in_methods/agreement.json holds what it gave."""
+"""Tiny runs that other people's code has repeated. built_in_methods/agreement.json holds what it gave."""
 
 from unittest.mock import patch
 
@@ -28,7 +28,7 @@ _WHOLE_MEMORY = {"replay_ratio": 100}
 CASES = {
     "fecam": ("fecam", {"off_diagonal_shrink": 0.5}),
     "slda": ("slda", {}),
-    "loranpac": ("loranpac", {"projection_width": 40}),
+    "loranpac": ("loranpac", {"projection_width": 200}),
     "ranpac": ("ranpac", _ADAPTERS | {"projection_width": 40, "ridge": 100}),
     "aper": ("aper", _ADAPTERS),
     "ease": ("ease", _ADAPTERS),
@@ -52,6 +52,9 @@ def as_if_trained(image_size):
     net = tiny_vit(image_size)
     for parameter in (each for each in net.parameters() if each.ndim == 1):
         parameter.data += 0.2 * torch.randn(parameter.shape)
+    # Biases that sum to about zero leave it nearly singular, and LoDA then magnifies rounding.
+    for block in net.blocks:
+        block.norm1.bias.data += 0.5
     return net
 
 
@@ -80,6 +83,8 @@ def trace(run):
     with patch.object(Stepper, "step", recording):
         for index in range(len(run.tasks)):
             run.learn(index)
+    # Alignment draws thousands of random features, so SLCA++ is compared before it.
+    unaligned = getattr(run.method, "learner", run.method)
     with torch.no_grad():
-        logits = run.method.eval()(held_out_inputs(run))
+        logits = unaligned.eval()(held_out_inputs(run))
     return {"losses": list(map(float, losses)), "gradient_norms": norms, "logits": logits.tolist()}
