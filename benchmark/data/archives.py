@@ -1,6 +1,5 @@
 """Unpack official archives into the cache, leaving the folder that holds them untouched."""
 
-import hashlib
 import logging
 import shutil
 import tarfile
@@ -15,7 +14,7 @@ from clbench.data.folders import is_litter
 from clbench.data.packs import exclusive
 from clbench.data.splits import stamp_files
 from clbench.errors import InputError
-from clbench.files import cache_dir, fingerprint, unreadable
+from clbench.files import cache_dir, file_digest, fingerprint, unreadable
 from clbench.progress import progress_bar
 
 Member = tuple[PurePosixPath, IO[bytes]]
@@ -64,9 +63,7 @@ class Bundle:
 
 
 def _check_md5(archive: Path, expected: str) -> None:
-    with archive.open("rb") as file:
-        found = hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()
-    if found != expected:
+    if (found := file_digest(archive, "md5")) != expected:
         raise InputError(
             f"The MD5 of {archive} is {found}, not {expected}: it is cut short, or another file. Download it "
             "again, or unpack it yourself to use it anyway."
