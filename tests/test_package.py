@@ -1,5 +1,6 @@
 import ast
 import tomllib
+from importlib import import_module
 from pathlib import Path
 
 import clbench
@@ -26,4 +27,5 @@ def test_the_lazy_names_are_those_that_type_checkers_see():
         if node.module.startswith("clbench")
         for alias in node.names
     }
-    assert {name: getattr(clbench, name).__module__ for name in clbench.__all__} == typed
+    assert set(clbench.__all__) == set(typed)
+    assert all(getattr(clbench, name) is getattr(import_module(home), name) for name, home in typed.items())

@@ -39,7 +39,7 @@ def test_lists(kind, name, cli):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ("--method slac --suite demo", "Did you mean 'slca'"),
+        ("--method slcaa --suite demo", "Did you mean 'slca'"),
         ("--method slca --suite class_incremental", "Did you mean 'class-incremental'"),
         ("--method slca --benchmark lite", "pass it to --suite"),
         ("--method ewc+aling --suite demo", "Did you mean 'align'"),

@@ -86,7 +86,7 @@ def test_stored_files_are_as_readable_as_any_other(lab):
 @pytest.mark.parametrize(
     ("line", "words"),
     [
-        ("method_recipes.slac.epochs = 1", "Did you mean 'slca'"),
+        ("method_recipes.slcaa.epochs = 1", "Did you mean 'slca'"),
         ("method_recipes.ranpac.schedule = 'step'", "ranpac keeps its own schedule"),
     ],
 )

@@ -52,19 +52,21 @@ def test_each_is_found_among_the_others_and_labelled_as_by_torchvision(name, roo
 
 @pytest.mark.parametrize("benchmark", find_suite("pilot")[1:], ids=lambda each: each.name)
 def test_each_runs(benchmark, root, tmp_path):
-    options = {"backbone": "tiny-vit", "overrides": {"image_size": 16}, "reference": False, "device": "cpu"}
+    options = {"backbone": "tiny-resnet", "reference": False, "device": "cpu"}
+    options["overrides"] = {"image_size": 8, "tasks": 2}
     (result,) = clbench.run("ncm", benchmark=benchmark.name, data_root=root, out=tmp_path, **options).results
-    increment = int(benchmark.name.rpartition("inc")[2])
-    assert result.task_sizes == [increment] * (DATASETS[benchmark.dataset].classes // increment)
+    assert result.test_counts == [DATASETS[benchmark.dataset].classes // 2] * 2
 
 
-def test_class_orders_and_large_first_tasks_are_pilots():
+def test_class_orders_and_splits_are_pilots():
     starts = {100: (68, 56, 78), 200: (168, 136, 51), 300: (169, 221, 146), 50: (0, 1, 2)}
-    for benchmark in find_suite("pilot-large-first"):
+    for benchmark in [*find_suite("pilot"), *find_suite("pilot-large-first")]:
         classes = DATASETS[benchmark.dataset].classes
         split = benchmark.split(classes, *benchmark.seeds)
         assert split.class_order[:3] == starts[classes]
-        assert benchmark.name.endswith(f"-b{split.task_sizes[0]}-inc{split.task_sizes[-1]}")
+        first, *later = split.task_sizes
+        assert benchmark.name.endswith(f"-b{first * (first != later[0])}-inc{later[0]}")
+        assert len(set(later)) == 1
 
 
 def test_forgetting_from_best_by_hand():

@@ -76,7 +76,7 @@ def test_tables_sort_by_keyboard_and_filter(page, filled):
     assert "replay" not in methods(page)
     page.get_by_label("Replay").select_option("yes")
     assert [name for name in methods(page) if "(" not in name] == ["replay"]
-    page.get_by_label("Backbone").select_option("tiny-vit")
+    page.get_by_role("combobox", name="Backbone").select_option("tiny-vit")
     assert [heading.strip() for heading in page.locator("h3:visible").all_text_contents()] == ["tiny-vit"]
 
 

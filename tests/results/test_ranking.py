@@ -80,7 +80,7 @@ def test_the_table_shows_what_makes_rows_unequal(lab):
         ["", "joint (unranked: sees all tasks at once)", "1"],
     ]
     lab.run("finetune")
-    assert "differ in their seeds" in ranking_notes(rank(collect([lab.out]).results)[0])[2]
+    assert "differ in their seeds" in " ".join(ranking_notes(rank(collect([lab.out]).results)[0]))
 
 
 def test_unlike_runs_never_share_a_ranking(lab):

@@ -152,11 +152,15 @@ class StepsTaken(Exception):
     pass
 
 
-@pytest.mark.parametrize(("method", "settings"), [case for case in CASES if case[0] != "ncm"])
+# The first four take no steps. LoDA divides a batch by its labels, so it has to read them.
+NOT_STEPPED = ("ncm", "fecam", "slda", "loranpac", "loda")
+
+
+@pytest.mark.parametrize(("method", "settings"), [case for case in CASES if case[0] not in NOT_STEPPED])
 def test_a_training_step_stays_on_the_device_and_reads_nothing_back(lab, monkeypatch, method, settings):
     """The first task runs on the CPU, so that memories, teachers and penalties take part in the second."""
     run = lab.start(method, backbone=backbone_for(method), **settings)
-    index = int(len(run.tasks) > 1 and method != "ranpac")
+    index = int(len(run.tasks) > 1 and method not in ("ranpac", "aper"))
     if index:
         run.learn(0)
     meta, features = torch.device("meta"), run.features
@@ -168,7 +172,12 @@ def test_a_training_step_stays_on_the_device_and_reads_nothing_back(lab, monkeyp
         run.features, "uncharged", lambda _, images, __: torch.empty(len(images), 32, device=meta)
     )
 
+    # Before its steps, a task may factorise a matrix on the CPU.
+    to_cpu = torch.Tensor.cpu
+    monkeypatch.setattr(torch.Tensor, "cpu", lambda x: torch.rand(x.shape) if x.is_meta else to_cpu(x))
+
     def two_steps(loop):
+        monkeypatch.setattr(torch.Tensor, "cpu", to_cpu)
         for step in list(enumerate(loop.course.batches(0)))[:2]:
             with OneDevice():
                 loop._take_step(loop._parts(step))

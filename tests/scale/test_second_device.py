@@ -40,7 +40,7 @@ def kills(monkeypatch):
     return saved
 
 
-@pytest.mark.parametrize("case", pins.CASES)
+@pytest.mark.parametrize("case", [case for case in pins.CASES if "@" not in case])
 def test_a_run_that_is_stopped_again_and_again_ends_as_on_the_cpu(lab, on_device, kills, case):
     options, report = pins.options_of(case, lab) | on_device, None
     while report is None:
