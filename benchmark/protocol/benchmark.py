@@ -82,6 +82,7 @@ class BackboneRecipe(Settings):
     architecture: str = "*"
     pretraining: Literal["supervised", "self-supervised", "random"] | None = None
     recipe: dict[str, Any] = Field(default_factory=dict)
+    method_recipes: dict[str, dict[str, Any]] = Field(default_factory=dict)
     scratch: dict[str, Any] = Field(default_factory=dict)
 
     @model_validator(mode="after")
@@ -162,7 +163,7 @@ class Benchmark(Settings):
             )
         if self.stages and self.validation_share:
             raise ValueError("pretraining holds no images out. Leave validation_share at 0")
-        if self.reference in self.method_recipes:
+        if self.reference in self.recipes_by_method():
             raise ValueError(f"the recipe of {self.reference} belongs in [scratch], not in [method_recipes]")
         parts: list[Benchmark | BackboneRecipe] = [self, *self.backbone_recipes]
         for part in parts:
@@ -198,7 +199,20 @@ class Benchmark(Settings):
         for entry in self.backbone_recipes:
             if entry.matches(architecture, pretraining):
                 recipe |= flatten(entry.recipe)
-        return recipe | flatten(self.method_recipes.get(method, {}))
+        return recipe | self.own_recipe(method, architecture, pretraining)
+
+    def own_recipe(self, method: str, architecture: str, pretraining: str) -> dict[str, Any]:
+        """The part of the recipe that is given for this method by name."""
+        recipe = flatten(self.method_recipes.get(method, {}))
+        for entry in self.backbone_recipes:
+            if entry.matches(architecture, pretraining):
+                recipe |= flatten(entry.method_recipes.get(method, {}))
+        return recipe
+
+    def recipes_by_method(self) -> dict[str, list[dict[str, Any]]]:
+        """For any backbone."""
+        tables = [self.method_recipes, *(entry.method_recipes for entry in self.backbone_recipes)]
+        return {name: [each[name] for each in tables if name in each] for table in tables for name in table}
 
     def scratch_recipe_for(self, architecture: str) -> dict[str, Any]:
         recipe = dict(self.scratch)

@@ -115,7 +115,8 @@ def check_recipe_keys(setup: Setup, methods: Sequence[LoadedMethod], problems: P
     benchmark = setup.benchmark
     shared = [benchmark.recipe, *(entry.recipe for entry in benchmark.backbone_recipes)]
     tables: list[tuple[dict[str, Any], type[Settings]]] = [(recipe, Recipe) for recipe in shared]
-    tables += [(benchmark.method_recipes.get(method.base_name, {}), method.cls.Config) for method in methods]
+    own = benchmark.recipes_by_method()
+    tables += [(table, method.cls.Config) for method in methods for table in own.get(method.base_name, [])]
     if benchmark.stages is not None:
         with problems.gathering():
             first = load_method(benchmark.stages.stage_a_method).cls.Config
@@ -127,7 +128,7 @@ def check_recipe_keys(setup: Setup, methods: Sequence[LoadedMethod], problems: P
                 str(unknown_name("recipe key", key, known, f"Mend the benchmark {benchmark.name}."))
             )
     for method in methods:
-        given = flatten(benchmark.method_recipes.get(method.base_name, {})).keys()
+        given = {key for table in own.get(method.base_name, []) for key in flatten(table)}
         fixed = setting_fields(method.cls.Config).keys() - yielding_keys(method.cls.Config)
         for key in sorted(given & fixed):
             log.warning(
@@ -135,7 +136,7 @@ def check_recipe_keys(setup: Setup, methods: Sequence[LoadedMethod], problems: P
                 *(method.name, key, benchmark.name),
             )
     names = registered_methods().keys() | {method.base_name for method in methods}
-    for name in sorted(benchmark.method_recipes.keys() - names):
+    for name in sorted(own.keys() - names):
         log.warning("%s", unknown_name("method", name, names, f"Its recipe in {benchmark.name} is not used."))
 
 

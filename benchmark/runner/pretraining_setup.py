@@ -40,7 +40,7 @@ class PretrainingSetup(Setup):
         """A sum of objectives takes the recipe of its last term."""
         shared = self.benchmark.recipe_for(method.base_name, self.architecture, "random")
         objective = getattr(resolve(method.cls.Config, shared, settings), "objective", DEFAULT_OBJECTIVE)
-        own = self.benchmark.method_recipes.get(method.base_name, {})
+        own = self.benchmark.own_recipe(method.base_name, self.architecture, "random")
         return (
             shared | flatten(self.stages.objective_recipes.get(objective.split("+")[-1], {})) | flatten(own)
         )

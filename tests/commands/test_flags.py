@@ -87,12 +87,19 @@ def test_stored_files_are_as_readable_as_any_other(lab):
     ("line", "words"),
     [
         ("method_recipes.slcaa.epochs = 1", "Did you mean 'slca'"),
+        ("backbone_recipes = [{method_recipes.slcaa.epochs = 1}]", "Did you mean 'slca'"),
         ("method_recipes.ranpac.schedule = 'step'", "ranpac keeps its own schedule"),
     ],
 )
 def test_a_recipe_that_is_not_applied_is_reported(line, words, cli, lab):
     write(lab.benchmark, f"{TINY_TOML}{line}\n")
     assert words in cli(f"{RUN} --method slca,ranpac --dry-run").err
+
+
+@pytest.mark.parametrize(("architecture", "rate"), [("resnet18", 1e-4), ("vit_small_patch14_dinov2", 1e-6)])
+def test_a_methods_tuned_rate_stays_with_its_backbone(architecture, rate):
+    lite = find_benchmark("cifar100-lite-cil-10")
+    assert lite.recipe_for("icarl", architecture, "supervised")["backbone_lr"] == rate
 
 
 def benchmark_with(line, tmp_path):
