@@ -92,7 +92,7 @@ class Setup:
         free = (
             yielding_keys(config)
             - settings.keys()
-            - benchmark.own_recipe(method.base_name, self.architecture, self.backbone_info.pretraining).keys()
+            - benchmark.own_recipe(method.base_name, self.architecture, self.pretraining).keys()
         )
         grid = {"lr": benchmark.rates, "beta": benchmark.betas}
         sweep = {key: tuple(dict.fromkeys(values)) for key, values in grid.items() if values and key in free}
