@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from clbench import Backbone, Batch, Task
+from clbench import Backbone, Batch, InputError, Task
 from clbench.methods.adapters import require_standard_blocks
 
 
@@ -34,6 +34,8 @@ class WithLoRA(nn.Module):
         """`down` is a matrix of rank x inputs, or a rank for a random one. `part` is q, k, v, kv or qkv."""
         if isinstance(down, int):
             down = nn.Linear(self.linear.in_features, down, bias=False).weight.detach()
+        if not part or part not in "qkv":
+            raise InputError(f"A LoRA covers q, k, v, qk, kv or qkv, not {part!r}. Add one for each part.")
         third, first = self.linear.out_features // 3, "qkv".index(part)
         outputs = range(first * third, (first + len(part)) * third)
         self.updates.append(LoRA(down.to(self.linear.weight, copy=True), outputs, scale))
@@ -49,6 +51,8 @@ class WithLoRA(nn.Module):
     @torch.no_grad()
     def merge(self) -> None:
         """Fold the updates into the weight, where they cost nothing."""
+        if not self.updates:
+            return
         down, up = self._factors()
         self.linear.weight += up @ down
         self.updates = nn.ModuleList()

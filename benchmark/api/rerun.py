@@ -9,6 +9,7 @@ from clbench.api.run import run
 from clbench.entries.layout import PLUGIN_FILE
 from clbench.entries.verify import Verification
 from clbench.errors import InputError
+from clbench.plugins.registry import versioned_name
 from clbench.results.ranking import label_of, settings_in_use
 from clbench.results.schema import Result
 
@@ -111,5 +112,5 @@ def _spec(result: Result, entry: Verification) -> str:
     plugin, file = entry.manifest and entry.manifest.plugin, entry.folder / PLUGIN_FILE
     base, plus, extensions = result.method.partition("+")
     if not (plugin and plugin.name == base and file.exists()):
-        return result.method
+        return versioned_name(result.method, result.versions)
     return f"{file}{':' * bool(plugin.attribute)}{plugin.attribute}{plus}{extensions}"

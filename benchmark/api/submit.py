@@ -15,7 +15,7 @@ from clbench.entries.verify import entries_in, protocol_seeds, verify_entry
 from clbench.errors import InputError, RunError, raise_together, unknown_name
 from clbench.names import listed
 from clbench.plugins.loader import LoadedMethod, load_method
-from clbench.plugins.registry import built_in_methods, methods
+from clbench.plugins.registry import built_in_methods, methods, versioned_name
 from clbench.progress import show_messages
 from clbench.protocol.registry import benchmarks
 from clbench.protocol.settings import validated
@@ -59,7 +59,7 @@ def submit(
     metadata = validated(Metadata, given, "option")
     specs = {load_method(spec).name: spec for spec in _listed(method)}
     results = _chosen(source, list(specs), _listed(benchmark))
-    specs = {result.method: specs.get(result.method) or _locate(result.method) for result in results.values()}
+    specs = {result.method: specs.get(result.method) or _locate(result) for result in _newest_last(results)}
     loaded = {method_name: load_method(spec) for method_name, spec in specs.items()}
     results = _of_present_source(results, loaded)
     _require_new(results, entry.parent)
@@ -158,11 +158,15 @@ def _require_new(results: Mapping[Path, Result], entries: Path) -> None:
             )
 
 
-def _locate(method: str) -> str:
-    base, plus, extensions = method.partition("+")
+def _newest_last(results: Mapping[Path, Result]) -> list[Result]:
+    return sorted(results.values(), key=lambda run: run.versions.get(run.method.partition("+")[0], 1))
+
+
+def _locate(result: Result) -> str:
+    base, plus, extensions = result.method.partition("+")
     stem, colon, attribute = base.partition(":")
     if base in methods():
-        return method
+        return versioned_name(result.method, result.versions)
     if Path(f"{stem}.py").is_file():
         return f"{stem}.py{colon}{attribute}{plus}{extensions}"
     raise InputError(

@@ -24,7 +24,8 @@ def table(
         list[str] | None,
         typer.Option(
             metavar="NAME[,...]",
-            help=f"last_acc, inc_acc, avg_acc, learning_acc, forgetting, relative, {_COSTS}.",
+            help="last_acc, inc_acc, avg_acc, learning_acc, forgetting, forgetting_from_best, relative, "
+            f"{_COSTS}.",
         ),
     ] = None,
     format: Annotated[

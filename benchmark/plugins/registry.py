@@ -2,6 +2,7 @@
 
 import ast
 import logging
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from importlib import import_module
 from importlib.metadata import entry_points
@@ -73,6 +74,13 @@ def methods() -> dict[str, MethodEntry]:
                 log.warning("%s is hidden by another method of that name. Rename the folder.", file)
             found.setdefault(folder.name, MethodEntry(folder.name, _summary(file), "submission", str(file)))
     return found
+
+
+def versioned_name(method: str, versions: Mapping[str, int]) -> str:
+    """The name that loads a built-in method as it was when it ran, if that version is still kept."""
+    base, plus, extensions = method.partition("+")
+    earlier = f"{base}@{versions.get(base, 1)}"
+    return f"{earlier}{plus}{extensions}" if earlier in _built_in("EARLIER") else method
 
 
 def _at_version(newest: MethodEntry, version: str) -> MethodEntry:

@@ -27,6 +27,12 @@ PLUGIN = '''
         def forward(self, images):
             return super().forward(images) * 0.5
 '''
+SMALL_DEMO = {
+    "backbone": "tiny-resnet",
+    "overrides": {"image_size": 8},
+    "settings": {"epochs": 1},
+    "limit": 4,
+}
 IDS_OF_ALL_METHODS = """
 from clbench.plugins.loader import load_method
 from clbench.plugins.registry import built_in_methods
@@ -177,3 +183,13 @@ def test_an_earlier_version_runs_by_name_and_is_marked(lab):
 def test_a_wrong_version_is_refused(lab, method, cause):
     with pytest.raises(clbench.InputError, match=cause):
         lab.run(method)
+
+
+@pytest.mark.parametrize(("asked", "packed"), [("derpp@1", 1), ((), 2)])
+def test_an_entry_takes_one_version_and_reruns_it(lab, asked, packed):
+    for method in ("derpp@1", "derpp"):
+        clbench.run(method, suite="demo", out=lab.out, reference=False, **SMALL_DEMO)
+    entry = clbench.submit(lab.out, name="e", method=asked, to=lab.folder / "to", authors="A", licence="MIT")
+    (verified,) = clbench.verify(entry, rerun=True)
+    assert verified.problems == []
+    assert [result.versions for result in verified.results] == [{"derpp": packed}]
