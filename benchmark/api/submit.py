@@ -177,16 +177,24 @@ def _locate(result: Result) -> str:
 def _of_present_source(
     results: Mapping[Path, Result], loaded: Mapping[str, LoadedMethod]
 ) -> dict[Path, Result]:
-    """A plug-in's earlier drafts stay behind: their source cannot be packed."""
-    kept = {
-        path: result
-        for path, result in results.items()
-        if loaded[result.method].built_in or result.fingerprints.method in loaded[result.method].fingerprints
-    }
+    """A plug-in's earlier drafts stay behind: their source cannot be packed. So do unchecked versions."""
+
+    def is_present(result: Result, method: LoadedMethod) -> bool:
+        if method.built_in:
+            return versioned_name(result.method, result.versions) == versioned_name(
+                method.name, method.versions
+            )
+        return result.fingerprints.method in method.fingerprints
+
+    kept = {path: result for path, result in results.items() if is_present(result, loaded[result.method])}
     for stale in loaded.keys() - {result.method for result in kept.values()}:
+        if loaded[stale].built_in:
+            raise InputError(f"The runs of {stale} are of another version. Name it, as in --method NAME@1.")
         raise InputError(f"{stale} has been edited since all of its runs. Run it again, or undo the edit.")
     if len(kept) < len(results):
-        log.warning("Left out %d runs of a plug-in's earlier source.", len(results) - len(kept))
+        log.warning(
+            "Left out %d runs of a plug-in's earlier source, or of another version.", len(results) - len(kept)
+        )
     return kept
 
 
