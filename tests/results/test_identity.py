@@ -192,4 +192,4 @@ def test_an_entry_takes_one_version_and_reruns_it(lab, asked, packed):
     entry = clbench.submit(lab.out, name="e", method=asked, to=lab.folder / "to", authors="A", licence="MIT")
     (verified,) = clbench.verify(entry, rerun=True)
     assert verified.problems == []
-    assert [result.versions for result in verified.results] == [{"derpp": packed}]
+    assert [result.versions for result in verified.results.values()] == [{"derpp": packed}]
