@@ -47,7 +47,10 @@ class DERPlusPlus1(Replay):
 class DERPlusPlus(DERPlusPlus1):
     data_parallel = merges_classes = True
 
-    def __init__(self, backbone: Backbone, config: DERPlusPlus1.Config) -> None:
+    class Config(DERPlusPlus1.Config):
+        logit_weight: float = from_recipe(1.0, ge=0)
+
+    def __init__(self, backbone: Backbone, config: Config) -> None:
         super().__init__(backbone, config)
         self.future = FutureClasses(backbone.num_features)
 

@@ -42,7 +42,7 @@ CASES = {
     "icarl": ("icarl", {"memory_size": 18, "weight_decay": 0}),
     "icarl-softmax": ("icarl", {"memory_size": 12, "outputs": "softmax", "mirror": False}),
     "er-ace": ("er-ace", _WHOLE_MEMORY),
-    "derpp": ("derpp", _WHOLE_MEMORY),
+    "derpp": ("derpp", _WHOLE_MEMORY | {"logit_weight": 0.1}),
     "bic": ("bic", {"temperature": 1}),
 }
 
