@@ -88,11 +88,12 @@ def _cost(ranking: Ranking, cost: Measure, axes: Axes) -> None:
 
 
 def _matrix(ranking: Ranking, entry: Entry, axes: Axes) -> None:
-    tasks = len(entry.matrix)
-    cells = np.array([[*row, *[np.nan] * (tasks - len(row))] for row in entry.matrix])
+    matrix = entry.matrix
+    tasks = len(matrix)
+    cells = np.array([[*row, *[np.nan] * (tasks - len(row))] for row in matrix])
     edges = np.arange(tasks + 1) + 0.5
     mesh = axes.pcolormesh(edges, edges, cells, vmin=0, vmax=100)
-    for after, row in enumerate(entry.matrix if tasks <= 12 else [], 1):
+    for after, row in enumerate(matrix if tasks <= 12 else [], 1):
         for task, accuracy in enumerate(row, 1):
             ink = "black" if accuracy > 45 else "white"
             axes.text(task, after, f"{accuracy:.0f}", ha="center", va="center", color=ink, size=6)

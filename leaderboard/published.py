@@ -80,7 +80,7 @@ def comparison(name: str, rankings: Sequence[Ranking]) -> tuple[Table, list[str]
     """Each measured row that a paper also has, and how the two protocols differ in general."""
     rows, notes = [], []
     for ranking in (ranking for ranking in rankings if not ranking.example.custom):
-        for entry in [*ranking.entries, *filter(None, [ranking.reference])]:
+        for entry in ranking.rows:
             if figure := _match(entry):
                 paper, difference = papers()[figure["paper"]], entry.accuracy - float(figure["accuracy"])
                 cells = [

@@ -68,7 +68,7 @@ def ranking_notes(ranking: Ranking) -> list[str]:
 def remarks(ranking: Ranking) -> list[str]:
     """What single rows have to say."""
     notes = {f"{entry.label}: {note}": None for entry in ranking.entries for note in entry.runs[0].notes}
-    swept = [entry for entry in [*ranking.entries, ranking.reference] if entry and entry.runs[0].sweep]
+    swept = [entry for entry in ranking.rows if entry.runs[0].sweep]
     return [*notes, *map(_chosen_note, swept)]
 
 

@@ -1,12 +1,11 @@
 """CODA-Prompt (Smith et al., CVPR 2023): each image mixes its own prefixes from components that tasks add."""
 
-from typing import Literal
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from clbench import Backbone, Batch, Frozen, Method, Need, Schedule, Task, Training, fit, from_recipe
+from clbench import Backbone, Batch, Frozen, Method, Need, Task, fit, from_recipe
+from clbench.methods.adam_recipe import QuarterCosineAdam
 from clbench.methods.adapters import require_standard_blocks
 from clbench.methods.losses import task_cross_entropy
 from clbench.methods.prompting import prefixed_features
@@ -41,11 +40,7 @@ class CodaPrompt(Method):
     data_parallel = merges_classes = True
     needs = frozenset({Need.VIT})
 
-    class Config(Training):
-        optimizer: Literal["sgd", "adam", "adamw"] = "adam"
-        weight_decay: float = 0.0
-        schedule: Schedule = "quarter-cosine"
-        fresh_norm: bool = False
+    class Config(QuarterCosineAdam):
         lr: float = from_recipe(1e-3, gt=0)
         pool_size: int = from_recipe(100, ge=1)
         """The components of a block, which the tasks share out."""

@@ -85,8 +85,9 @@ class ICaRL(Rehearsal):
 def herding(features: Tensor, count: int) -> list[int]:
     """Each pick brings the mean of the picks as near as it can to the mean of all."""
     picks: list[int] = []
+    mean = features.mean(dim=0)
     for number in range(1, min(count, len(features)) + 1):
-        wanted = number * features.mean(dim=0) - features[picks].sum(dim=0)
+        wanted = number * mean - features[picks].sum(dim=0)
         distances = (features - wanted).norm(dim=1)
         distances[picks] = torch.inf
         picks.append(int(distances.argmin()))

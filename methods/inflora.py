@@ -1,12 +1,12 @@
 """InfLoRA (Liang and Li, CVPR 2024): update attention only along inputs that earlier tasks hardly use."""
 
 import math
-from typing import Literal
 
 import torch
 from torch import Tensor
 
-from clbench import Backbone, Batch, Method, Need, Schedule, Task, Training, fit, from_recipe
+from clbench import Backbone, Batch, Method, Need, Task, fit, from_recipe
+from clbench.methods.adam_recipe import QuarterCosineAdam
 from clbench.methods.lora import leading_directions, lora_layers, second_moments
 from clbench.methods.losses import task_cross_entropy
 
@@ -15,11 +15,7 @@ class InfLoRA(Method):
     data_parallel = merges_classes = True
     needs = frozenset({Need.VIT})
 
-    class Config(Training):
-        optimizer: Literal["sgd", "adam", "adamw"] = "adam"
-        weight_decay: float = 0.0
-        schedule: Schedule = "quarter-cosine"
-        fresh_norm: bool = False
+    class Config(QuarterCosineAdam):
         lr: float = from_recipe(5e-4, gt=0)
         rank: int = from_recipe(10, ge=1)
         threshold: float = from_recipe(0.95, gt=0, lt=1)

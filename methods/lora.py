@@ -31,7 +31,7 @@ class WithLoRA(nn.Module):
         self.updates: Any = nn.ModuleList()
 
     def add(self, down: Tensor | int, part: str = "qkv", scale: float | nn.Parameter = 1.0) -> LoRA:
-        """`down` is a matrix of rank x inputs, or a rank for a random one. `part` is q, k, v, kv or qkv."""
+        """`down` is a rank x inputs matrix, or a rank for a random one. `part` is q, k, v, qk, kv or qkv."""
         if isinstance(down, int):
             down = nn.Linear(self.linear.in_features, down, bias=False).weight.detach()
         if not part or part not in "qkv":
@@ -83,11 +83,13 @@ def second_moments(backbone: Backbone, task: Task) -> Sequence[Tensor]:
     They are in float64, and so on the CPU.
     """
 
+    layers = lora_layers(backbone)
+
     @torch.no_grad()
     def of_batch(batch: Batch) -> Tensor:
         inputs: list[Tensor] = []
         with ExitStack() as hooks:
-            for layer in lora_layers(backbone):
+            for layer in layers:
                 hooks.enter_context(layer.register_forward_pre_hook(lambda _, given: inputs.append(given[0])))
             backbone(batch.images)
         rows = (tokens.flatten(0, 1).float() for tokens in inputs)

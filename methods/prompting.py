@@ -24,6 +24,7 @@ from clbench import (
     from_recipe,
 )
 from clbench.methods.adapters import input_tokens
+from clbench.methods.heads import cosines
 from clbench.methods.losses import task_cross_entropy
 
 REFERENCE_BATCH = 256
@@ -75,7 +76,7 @@ class PromptMethod(Method):
 
     def cosines(self, images: Tensor, keys: Tensor) -> Tensor:
         """images x keys. The query is the feature of a pass without prompts."""
-        return F.normalize(Frozen(self.backbone)(images), dim=1) @ F.normalize(keys, dim=1).T
+        return cosines(Frozen(self.backbone)(images), keys)
 
     def frozen_parts(self) -> list[nn.Module]:
         return [self.backbone]

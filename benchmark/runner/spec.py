@@ -108,8 +108,7 @@ class RunSpec:
     @property
     def classes_per_task(self) -> tuple[int, ...]:
         """Known without reading an image."""
-        split = self.setup.benchmark.split(len(self.setup.dataset.class_names), self.seed)
-        return split.task_sizes[: self.setup.first_tasks]
+        return self._whole_split.task_sizes[: self.setup.first_tasks]
 
     @property
     def reloads_weights(self) -> bool:
