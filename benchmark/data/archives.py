@@ -102,7 +102,10 @@ def _members(name: str, file: IO[bytes], only: str) -> Iterator[Member]:
             for info in archive.infolist():
                 if not info.is_dir() and (not only or only in info.filename.split("/")):
                     with archive.open(info) as content:
-                        yield PurePosixPath(info.filename), content
+                        path = PurePosixPath(info.filename)
+                        # Caltech-101's zip file holds the archive that it was first published as.
+                        inner = path.name == only and only.endswith(".tar.gz")
+                        yield from _tar_members(content, path.parent) if inner else [(path, content)]
     elif name.endswith((".tar", ".tgz", ".tar.gz")):
         yield from _tar_members(file, PurePosixPath())
     else:

@@ -19,6 +19,8 @@ class ClassList:
     """Names that some copies use instead of the official ones."""
     numbered_from: tuple[int, ...] = (0, 1)
     """Plain class numbers that start at one of these have the official order in every known copy."""
+    ignored: tuple[str, ...] = ()
+    """What copies hold beside the classes."""
 
     @classmethod
     def shipped(
@@ -39,6 +41,7 @@ class ClassList:
 
         With `numbers`, plain class numbers from 0 or from 1 are taken to be this data set's.
         """
+        found = [name for name in found if name not in self.ignored]
         if found and all(name.isdecimal() for name in found):
             first = min(map(int, found))
             complete = sorted(int(name) - first for name in found) == list(range(len(self.names)))

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from types import MappingProxyType
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -27,6 +28,8 @@ class Listing(NamedTuple):
     files: dict[SplitName, list[tuple[str, str]]]
     """Paths, each with the name of its class."""
     split_source: str
+    domain_of: Mapping[str, str] = MappingProxyType({})
+    """By path."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,16 @@ class Dataset:
     """Of own data: the folders or the column that gave the split, if any did."""
     known_whites: Whites = field(default_factory=dict)
     """Those of the model that goes on to learn these images."""
+    domains: Sequence[str] = ()
+    """With these, an image's label is its domain x the number of classes + its class."""
+
+    @property
+    def label_names(self) -> list[str]:
+        of_domains = [f"{name} ({domain})" for domain in self.domains for name in self.class_names]
+        return of_domains or list(self.class_names)
+
+    def classes_of(self, labels: Sequence[int]) -> list[str]:
+        return [self.class_names[label % len(self.class_names)] for label in labels]
 
     def load(self, split: SplitName, max_side: int) -> ImageSet:
         """The split's images, with no shorter side above `max_side`."""

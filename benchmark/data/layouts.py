@@ -9,6 +9,7 @@ from clbench.data.catalog import DATASETS
 from clbench.data.dataset import Dataset
 from clbench.data.folders import (
     ENTRIES_TO_RECOGNISE,
+    SPLIT_OF,
     TEST_NAMES,
     TRAIN_NAMES,
     VAL_NAMES,
@@ -18,7 +19,7 @@ from clbench.data.folders import (
 )
 from clbench.data.parquet import ParquetSplit, distinct_values, read_columns, shards
 from clbench.data.source import Source
-from clbench.data.splits import FileSplit
+from clbench.data.splits import FileSplit, joined_files
 from clbench.errors import InputError
 
 
@@ -51,6 +52,29 @@ class ClassFolders:
                 splits = _folder_split(source, train, labels), _folder_split(source, test, test_labels)
                 return source.found("class folders", folder, {"train": splits[0], "test": splits[1]})
         return None
+
+
+def unsplit_class_folders(source: Source, folder: Path) -> Dataset | None:
+    """<class>/, or <domain>/<class>/, for a data set without an official split."""
+    domains = DATASETS[source.name].domains
+    places = [folder / domain for domain in domains] or [folder]
+    if folder.name.lower() in SPLIT_OF or not all(place.is_dir() for place in places):
+        return None
+    parts = [part for place in places if (part := class_folder_split(source, place))]
+    if len(parts) < len(places):
+        return None
+    whole = joined_files(f"{folder} (whole)", parts, len(source.classes.names))
+    return source.found("class folders", folder, {"train": whole})
+
+
+def _domain_offsets(source: Source, columns: Mapping[str, list[str] | None]) -> dict[int | str, int] | None:
+    """None for a data set without domains, and empty if these columns do not give its domains."""
+    info = DATASETS[source.name]
+    if not info.domains:
+        return None
+    by_name = {name: at * info.classes for at, name in enumerate(info.domains) if "domain" in columns}
+    numbered = enumerate(columns.get("domain") or ())
+    return {**by_name, **{value: by_name[name] for value, name in numbered if name in by_name}}
 
 
 def _class_names(folder: Path) -> list[str]:
@@ -108,8 +132,10 @@ class ParquetFiles:
             only = "domain", domains.index(self.domain) if self.domain in domains else self.domain
         elif self.domain and not named:
             return None
-        labels = self._labels(source, files, names)
-        return ParquetSplit(files, self.image_column, self.label_column, labels, only) if labels else None
+        offsets = _domain_offsets(source, columns)
+        if offsets == {} or not (labels := self._labels(source, files, names)):
+            return None
+        return ParquetSplit(files, self.image_column, self.label_column, labels, only, offsets)
 
     def _labels(self, source: Source, files: Sequence[Path], names: list[str] | None) -> dict[int | str, int]:
         values = range(len(names)) if names else distinct_values(files, self.label_column)

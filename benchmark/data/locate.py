@@ -20,11 +20,13 @@ from clbench.errors import InputError, MissingError, unknown_name
 _log = logging.getLogger(__name__)
 
 
-def locate_dataset(name: str, root: Path, *, download: bool, allow_custom: bool = False) -> Dataset:
+def locate_dataset(
+    name: str, root: Path, *, download: bool, allow_custom: bool = False, by_domain: bool = False
+) -> Dataset:
     """Find a built-in data set under `root`, or open the user's folder or CSV at the path `name`.
 
     The network is used only with `download`, and only if there is no local copy. `allow_custom` lets a
-    failed download fall back on a copy that makes runs custom.
+    failed download fall back on a copy that makes runs custom. `by_domain` reads own images as domains.
     """
     if name == "digits":
         return bundled_digits()
@@ -36,7 +38,7 @@ def locate_dataset(name: str, root: Path, *, download: bool, allow_custom: bool 
             raise unknown_name(
                 "data set", name, DATASETS, "For your own images, give a folder or a CSV file."
             )
-        return own_dataset(path)
+        return own_dataset(path, by_domain=by_domain)
     if root.is_file():
         raise InputError(f"The data root {root} is a file. Give the folder that holds it.")
     source = source_of(name)
@@ -72,12 +74,20 @@ def class_names_of(name: str) -> Sequence[str]:
     return locate_dataset(name, Path(), download=False).class_names
 
 
+def domains_of(name: str) -> Sequence[str]:
+    if name in DATASETS:
+        return DATASETS[name].domains
+    return locate_dataset(name, Path(), download=False, by_domain=True).domains
+
+
 def source_of(name: str) -> Source:
     if name.startswith(VTAB_PREFIX):
         return vtab_source(name)
     if name.startswith(PILOT_PREFIX):
         return pilot_source(name)
-    source: Source = import_module(f"clbench.data.sources.{name.replace('-', '_')}").SOURCE
+    shared = DATASETS[name].module
+    module = import_module(f"clbench.data.sources.{shared or name.replace('-', '_')}")
+    source: Source = module.SOURCES[name] if shared else module.SOURCE
     return source
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from clbench.data.classes import some_of
 from clbench.data.dataset import Dataset, Listing, SplitName
 from clbench.data.left_out import LeftOut
+from clbench.data.own_domains import read_domains
 from clbench.data.own_folders import read_folders
 from clbench.data.splits import FileSplit, Split
 from clbench.data.table import read_table
@@ -23,7 +24,7 @@ TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
 _log = logging.getLogger(__name__)
 
 
-def own_dataset(path: Path, known: Sequence[str] = ()) -> Dataset:
+def own_dataset(path: Path, known: Sequence[str] = (), *, by_domain: bool = False) -> Dataset:
     """`known` are the classes of a model that goes on to learn these images. They keep their labels."""
     path = path.parent.resolve() / path.name if path.is_file() else path.resolve()
     if not path.exists():
@@ -34,7 +35,9 @@ def own_dataset(path: Path, known: Sequence[str] = ()) -> Dataset:
         )
     left_out = LeftOut()
     try:
-        return _dataset(path, (read_folders if path.is_dir() else read_table)(path, left_out), known)
+        if path.is_dir():
+            return _dataset(path, (read_domains if by_domain else read_folders)(path, left_out), known)
+        return _dataset(path, read_table(path, left_out, by_domain=by_domain), known)
     finally:
         # Also before an error, of which it is often the cause.
         left_out.report()
@@ -61,16 +64,29 @@ def _dataset(path: Path, listing: Listing, known: Sequence[str]) -> Dataset:
     spellings = Counter(name.casefold().strip() for name in names)
     if twins := [name for name in names if spellings[name.casefold().strip()] > 1]:
         _log.warning("%s are taken for different classes. If they are one, join them.", some_of(twins))
-    labels = {name: label for label, name in enumerate(names)}
+    labels, domains = {name: label for label, name in enumerate(names)}, sorted({*listing.domain_of.values()})
+    if len(domains) == 1:
+        raise InputError(f"{path} has only the domain {domains[0]!r}, and at least two are needed.")
+    offsets = {file: domains.index(domain) * len(names) for file, domain in listing.domain_of.items()}
     splits: dict[SplitName, Split] = {
-        split: FileSplit(f"{path} (own, {split})", [(file, labels[name]) for file, name in files].copy)
+        split: FileSplit(
+            f"{path} (own, {split})",
+            [(file, offsets.get(file, 0) + labels[name]) for file, name in files].copy,
+        )
         for split, files in parts.items()
     }
     streamed = _is_large([file for files in parts.values() for file, _ in files])
     name, layout = (path.stem, "images listed") if path.is_file() else (path.name, "class folders")
     source = listing.split_source if "test" in parts else ""
     return Dataset(
-        name, f"{layout} in {path}", names, splits, is_own=True, streamed=streamed, split_source=source
+        name,
+        f"{layout} in {path}",
+        names,
+        splits,
+        is_own=True,
+        streamed=streamed,
+        split_source=source,
+        domains=domains,
     )
 
 

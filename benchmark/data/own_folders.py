@@ -27,7 +27,9 @@ def read_folders(root: Path, left_out: LeftOut) -> Listing:
     folders = [parts[:-1] for parts in found if not parts[-1]]
     images = [parts for parts in found if parts[-1]]
     level = _split_level(root, images)
-    chosen = {} if level is None else _chosen_splits(images, level)
+    chosen = (
+        {} if level is None else chosen_splits({parts[level].lower() for parts in images if len(parts) > 2})
+    )
     class_level, depth = int(level == 0), 1 + (level is not None)
     used: list[tuple[SplitName, Parts]] = []
     for parts in images:
@@ -49,10 +51,14 @@ def read_folders(root: Path, left_out: LeftOut) -> Listing:
     _question(root, {(parts[class_level], parts[depth:-1]) for _, parts in used})
     listing = Listing({}, "the folders " + " and ".join(chosen) + " within each class" * (level == 1))
     for split, parts in used:
-        # macOS decomposes accents, which would change the order of classes from one machine to another.
-        name = unicodedata.normalize("NFC", os.fsencode(parts[class_level]).decode(errors="backslashreplace"))
+        name = folder_text(parts[class_level])
         listing.files.setdefault(split, []).append((os.sep.join((str(root), *parts)), name))  # noqa: PTH118
     return listing
+
+
+def folder_text(name: str) -> str:
+    """macOS decomposes accents, which would change the order of classes from one machine to another."""
+    return unicodedata.normalize("NFC", os.fsencode(name).decode(errors="backslashreplace"))
 
 
 def images_below(root: Path, left_out: LeftOut) -> list[str]:
@@ -105,8 +111,7 @@ def _split_level(root: Path, images: list[Parts]) -> int | None:
     return None
 
 
-def _chosen_splits(images: list[Parts], level: int) -> dict[str, SplitName]:
-    names = {parts[level].lower() for parts in images if len(parts) > 2}
+def chosen_splits(names: set[str]) -> dict[str, SplitName]:
     candidates: dict[SplitName, tuple[str, ...]] = {"train": TRAIN_NAMES, "test": TEST_NAMES + VAL_NAMES}
     first = {split: next(filter(names.__contains__, known), "") for split, known in candidates.items()}
     return {name: split for split, name in first.items() if name} if first["train"] else {}
@@ -133,6 +138,10 @@ def _question(root: Path, places: set[tuple[str, Parts]]) -> None:
             "them train and test, each with one folder for each class. If they are classes, use a CSV."
         )
     if inner:
-        _log.warning("Sub-folders count as part of their class, not as classes: %s.", some_of(sorted(inner)))
+        _log.warning(
+            "Sub-folders count as part of their class, not as classes: %s.%s",
+            some_of(sorted(inner)),
+            " If the outer folders are domains, add --by-domain." * (len(shared) > 1),
+        )
     if named:
         _log.warning("%s is taken for a class, not a split.", some_of(named))

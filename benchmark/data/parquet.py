@@ -24,10 +24,12 @@ class ParquetSplit:
     """The official label for each value of the label column."""
     only: tuple[str, int | str] | None = None
     """A column, and its value in the rows that belong to the data set."""
+    offsets: Mapping[int | str, int] | None = None
+    """What each value of the column `domain` adds to the label."""
 
     @property
     def identity(self) -> str:
-        return f"{self.files[0]} ({self.label_column})"
+        return f"{self.files[0]} ({self.label_column}{', domain' if self.offsets else ''})"
 
     def stamp(self) -> str:
         return stamp_files(self.files)
@@ -44,6 +46,7 @@ class ParquetSplit:
 
     def samples(self) -> Iterator[Sample]:
         columns = [self.image_column, self.label_column, *(self.only[:1] if self.only else ())]
+        columns += ["domain"] if self.offsets else []
         for path in self.files:
             with _reading(path) as file:
                 batches = file.iter_batches(ROWS_AT_ONCE, columns=columns, use_threads=False)
@@ -60,7 +63,10 @@ class ParquetSplit:
             raise InputError(
                 f"The label {value!r} {name} is no class of this data set. Fetch the file again."
             )
-        return Sample(name, self.labels[value], encoded)
+        if self.offsets and row["domain"] not in self.offsets:
+            raise InputError(f"The domain {row['domain']!r} {name} is unknown. Fetch the file again.")
+        label = self.labels[value] + (self.offsets[row["domain"]] if self.offsets else 0)
+        return Sample(name, label, encoded, (image.get("path") or "") if isinstance(image, dict) else "")
 
 
 def shards(folder: Path, split_names: Sequence[str]) -> list[Path]:

@@ -53,9 +53,16 @@ class Source:
         return self.classes.match(names, where, numbers=self.is_named_by(where))
 
     def found(self, layout: str, folder: Path, splits: Mapping[SplitName, Split]) -> Dataset:
-        streamed = DATASETS[self.name].streamed
-        location = f"{layout} in {folder}"
-        return Dataset(self.name, location, self.classes.names, splits, self.check_split, streamed=streamed)
+        info, location = DATASETS[self.name], f"{layout} in {folder}"
+        return Dataset(
+            self.name,
+            location,
+            self.classes.names,
+            splits,
+            self.check_split,
+            streamed=info.streamed,
+            domains=info.domains,
+        )
 
 
 def plain_name(name: str) -> str:

@@ -19,6 +19,8 @@ class Sample(NamedTuple):
     """What an error calls it."""
     label: int
     image: Path | bytes | Pixels
+    file_name: str = ""
+    """Of an image that another file embeds, if that has kept it."""
 
 
 class Split(Protocol):
@@ -81,6 +83,15 @@ class ArraySplit:
     def samples(self) -> Iterator[Sample]:
         for row, (pixels, label) in enumerate(zip(*self.read(self.file), strict=True)):
             yield Sample(f"{row} of {self.file}", int(label), pixels)
+
+
+def joined_files(identity: str, parts: Sequence[FileSplit], classes: int) -> FileSplit:
+    """One part for each domain. An image's label becomes its domain x `classes` + its class."""
+
+    def list_files() -> list[LabelledFile]:
+        return [(path, at * classes + label) for at, part in enumerate(parts) for path, label in part.files]
+
+    return FileSplit(identity, list_files, [path for part in parts for path in part.watched])
 
 
 def stamp_files(paths: Iterable[Path]) -> str:

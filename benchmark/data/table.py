@@ -21,6 +21,7 @@ HEADERS = {
     "files filenames images fname imagename imagefile",
     "label": "label class classname category target labels classes classnames categories targets labelname",
     "split": "split set subset",
+    "domain": "domain domains domainname",
     # Columns of true and false. In fastai's tables, is_valid marks the validation images.
     "is_test": "istest isvalid isval isvalidation",
     "is_train": "istrain istraining istrainingimg istrainingimage",
@@ -37,26 +38,37 @@ _INVISIBLE = "\0\ufeff\u200b"
 _TRUTH = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 
 
-def read_table(table: Path, left_out: LeftOut) -> Listing:
+def read_table(table: Path, left_out: LeftOut, *, by_domain: bool = False) -> Listing:
     """Without a split column, all rows are under "train"."""
     titles, rows = _find_table(table, left_out)
     header = _header(titles)
+    if by_domain and "domain" not in header:
+        raise InputError(f"{table} has no column named `domain`. Add one, with each image's domain.")
+    if not by_domain and "domain" in header:
+        header[header.index("domain")] = ""
     _choose_split_column(header, rows)
     splitting = [
-        title for title, role in zip(titles, header, strict=True) if role not in ("", "path", "label")
+        title
+        for title, role in zip(titles, header, strict=True)
+        if role not in ("", "path", "label", "domain")
     ]
     unused = "columns" if splitting else "columns; if one holds the split, write train and test in it"
     for column, role in enumerate(header):
         if not role and any(any(cells[column : column + 1]) for cells in rows.values()):
             left_out[unused].append(titles[column] or f"column {column + 1}")
     parts: dict[str, dict[str, str]] = {}
-    spellings: dict[str, str] = {}
+    spellings: dict[tuple[str, str], str] = {}
+    domain_of: dict[str, str] = {}
     problems = []
     for line, cells in rows.items():
         try:
-            split, file, label = _parse(header, cells, table.parent)
-            if (spelling := spellings.setdefault(_meaning(label), label)) != label:
-                raise ValueError(f"the label {label!r} is also spelt {spelling!r}. Use one spelling")
+            split, file, names = _parse(header, cells, table.parent)
+            for role, name in names.items():
+                if (spelling := spellings.setdefault((role, _meaning(name)), name)) != name:
+                    raise ValueError(f"the {role} {name!r} is also spelt {spelling!r}. Use one spelling")
+            label = names["label"]
+            if by_domain and (earlier := domain_of.setdefault(file, names["domain"])) != names["domain"]:
+                raise ValueError(f"this image already has the domain {earlier!r}. Keep one row for it")
             if file in parts.setdefault(split, {}):
                 left_out["rows that repeat an earlier one"].append(f"line {line}")
             if (earlier := parts[split].setdefault(file, label)) != label:
@@ -74,7 +86,8 @@ def read_table(table: Path, left_out: LeftOut) -> Listing:
     files: dict[SplitName, list[tuple[str, str]]] = {"train": sorted(parts["train"].items())}
     if held_out:
         files["test"] = sorted(held_out.items())
-    return Listing(files, f"the column {''.join(splitting)!r}")
+    used = {file: domain_of[file] for found in files.values() for file, _ in found if by_domain}
+    return Listing(files, f"the column {''.join(splitting)!r}", used)
 
 
 def _find_table(table: Path, left_out: LeftOut) -> tuple[list[str], Rows]:
@@ -153,22 +166,29 @@ def _choose_split_column(header: list[str], rows: Rows) -> None:
         header[header.index(spare)] = ""
 
 
-def _parse(header: list[str], cells: list[str], base: Path) -> tuple[str, str, str]:
+def _parse(header: list[str], cells: list[str], base: Path) -> tuple[str, str, dict[str, str]]:
+    """The split, the file, and the label with any domain."""
     row = dict(zip_longest(header, cells, fillvalue=""))
-    path, label, split = row["path"], " ".join(row["label"].split()), row.get("split", "train")
+    path, split = row["path"], row.get("split", "train")
+    names = {
+        role: unicodedata.normalize("NFC", " ".join(row[role].split()))
+        for role in ("label", "domain")
+        if role in row
+    }
     if any(cells[len(header) :]):
         raise ValueError("it has more cells than the header. Put quotes around text that holds the delimiter")
-    if any(unicodedata.category(character) == "Cc" for character in label):
-        raise ValueError(f"the label {label!r} holds a control character. Type it again")
-    if not path or not label:
-        raise ValueError(f"the {'label' if path else 'path'} is empty. Fill it in, or remove the row")
+    for role, name in names.items():
+        if any(unicodedata.category(character) == "Cc" for character in name):
+            raise ValueError(f"the {role} {name!r} holds a control character. Type it again")
+    if empty := [role for role, text in {"path": path, **names}.items() if not text]:
+        raise ValueError(f"the {empty[0]} is empty. Fill it in, or remove the row")
     for flag in row.keys() & {"is_test", "is_train"}:
         if (marked := _TRUTH.get(row[flag].lower())) is None:
             raise ValueError(f"the column that marks the split holds {row[flag]!r}. Write true or false")
         split = "test" if marked == (flag == "is_test") else "train"
     if split.lower() not in SPLIT_OF:
         raise ValueError(f"the split is {split!r}. Write train or test")
-    return SPLIT_OF[split.lower()], _existing_file(base, path), unicodedata.normalize("NFC", label)
+    return SPLIT_OF[split.lower()], _existing_file(base, path), names
 
 
 def _meaning(label: str) -> str:

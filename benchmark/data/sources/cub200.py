@@ -42,17 +42,21 @@ def _official(source: Source, folder: Path) -> Dataset | None:
 
 
 def _list_files(folder: Path, *, train: bool) -> list[LabelledFile]:
-    paths = _by_image(folder / _LISTS[0], str, "a path")
-    labels = _by_image(
+    paths = by_image(folder / _LISTS[0], str, "a path")
+    labels = by_image(
         folder / _LISTS[1], partial(checked_label, classes=200, first=1), "a class from 1 to 200"
     )
-    in_train = _by_image(folder / _LISTS[2], {"0": False, "1": True}.__getitem__, "0 or 1")
+    in_train = training_marks(folder)
     if not paths.keys() == labels.keys() == in_train.keys():
         raise InputError(f"{', '.join(_LISTS)} in {folder} list different images. Unpack the archive again.")
     return [(f"{folder}/images/{paths[image]}", labels[image]) for image in paths if in_train[image] == train]
 
 
-def _by_image(listing: Path, convert: Callable[[str], Value], expected: str) -> dict[str, Value]:
+def training_marks(folder: Path) -> dict[str, bool]:
+    return by_image(folder / _LISTS[2], {"0": False, "1": True}.__getitem__, "0 or 1")
+
+
+def by_image(listing: Path, convert: Callable[[str], Value], expected: str) -> dict[str, Value]:
     def parse(line: str) -> tuple[str, Value]:
         image, value = line.split(maxsplit=1)
         return image, convert(value)

@@ -12,16 +12,16 @@ from clbench.data.layouts import ClassFolders, ParquetFiles
 from clbench.data.source import Source
 from clbench.data.web import WebFile, WebFiles
 
-_SITE = "http://csr.bu.edu/ftp/visda/2019/multi-source"
+SITE = "http://csr.bu.edu/ftp/visda/2019/multi-source"
 # The checksums are those of tensorflow/datasets.
-_FILES = (
-    WebFile(f"{_SITE}/sketch.zip", "23a7dbae7016b343e934399beaa8a68728fb5e570ebe2c71df9b75cf91c499fc"),
+FILES = (
+    WebFile(f"{SITE}/sketch.zip", "23a7dbae7016b343e934399beaa8a68728fb5e570ebe2c71df9b75cf91c499fc"),
     WebFile(
-        f"{_SITE}/domainnet/txt/sketch_train.txt",
+        f"{SITE}/domainnet/txt/sketch_train.txt",
         "72f4bc6afa5702a1ccba800d0053c1427de87439dfaf246dbc9a2e71abfec54f",
     ),
     WebFile(
-        f"{_SITE}/domainnet/txt/sketch_test.txt",
+        f"{SITE}/domainnet/txt/sketch_test.txt",
         "3fb48fca18c507c4321f007c3f62b308ec232ff6928cbfe2af64e76ec366e840",
     ),
 )
@@ -57,10 +57,10 @@ SOURCE = Source(
     classes=ClassList.shipped("sketch345"),
     folder_pattern="sketch",
     layouts=(_official, _class_folders, _PARQUET),
-    bundles=(Bundle.of(*(file.name for file in _FILES)),),
+    bundles=(Bundle.of(*(file.name for file in FILES)),),
     remotes=(
-        WebFiles(_FILES),
+        WebFiles(FILES),
         HubCopy("wltjr1007/DomainNet", _PARQUET, revision="ee20570ae7a29c51571e55a9a17983f7625295d6"),
     ),
-    by_hand=f"By hand: put {', '.join(file.url for file in _FILES)} in {{folder}}.",
+    by_hand=f"By hand: put {', '.join(file.url for file in FILES)} in {{folder}}.",
 )

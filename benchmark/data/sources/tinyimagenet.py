@@ -1,5 +1,6 @@
 """Tiny ImageNet. Its labels are the ranks of the sorted WordNet ids, as with class folders."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from clbench.data.annotations import label_by_name, read_lines
@@ -11,6 +12,7 @@ from clbench.data.hub import HubCopy
 from clbench.data.layouts import ClassFolders, ParquetFiles, training_folder_split
 from clbench.data.source import Source
 from clbench.data.splits import FileSplit, LabelledFile
+from clbench.data.subsets import Portion, chosen_from
 from clbench.data.web import WebFile, WebFiles
 
 _ARCHIVE = WebFile(
@@ -71,3 +73,10 @@ SOURCE = Source(
     remotes=(WebFiles([_ARCHIVE]), HubCopy("zh-plus/tiny-imagenet", _PARQUET, splits=("train", "valid"))),
     by_hand=f"By hand: put {_ARCHIVE.url} in {{folder}}.",
 )
+# The Hub copy has not kept the file names.
+_WITH_NAMES = replace(SOURCE, layouts=SOURCE.layouts[1:], remotes=SOURCE.remotes[:1])
+SOURCES = {
+    "tinyimagenet-lite": chosen_from(
+        _WITH_NAMES, "tinyimagenet-lite", Portion(at_most=20), Portion(at_most=10)
+    )
+}
