@@ -10,7 +10,7 @@ from clbench.methods.rehearsal import Rehearsal, RehearsalRecipe, rebalance
 
 
 class GDumb(Rehearsal):
-    data_parallel = True
+    data_parallel = merges_classes = True
 
     def __init__(self, backbone: Backbone, config: RehearsalRecipe) -> None:
         super().__init__(backbone, config)

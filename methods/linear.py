@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from clbench import FeatureBatch, RateSweep, Settings, Task, Training, fit, from_recipe
+from clbench.methods.losses import without_absent_classes
 
 
 class LinearRecipe(Training):
@@ -20,6 +21,7 @@ class LinearRecipe(Training):
 
 class Linear(RateSweep):
     Config: ClassVar[type[Settings]] = LinearRecipe
+    merges_classes = True
 
     def learn(self, task: Task) -> None:
         self.grow(task)
@@ -28,10 +30,13 @@ class Linear(RateSweep):
     def grow(self, task: Task) -> None:
         """The problem is convex, so zero is as good a start as any, and the same for every rate."""
         for head in self.heads:
-            head.grow(len(task.classes), train_old=self.config.logits == "seen")
-            nn.init.zeros_(head.weight[-len(task.classes) :])
+            head.grow(len(task.classes), train_old=self.config.logits == "seen" or bool(task.revisited))
+            nn.init.zeros_(head.weight[len(head.weight) - len(task.classes) :])
 
     def loss(self, batch: FeatureBatch) -> Tensor:
-        first = batch.classes.start if self.config.logits == "task" else 0
+        within_task = self.config.logits == "task"
+        first = batch.classes.start if within_task and not batch.revisited else 0
         of_heads = self.logits_of_heads(batch.features, first)
+        if within_task and batch.revisited:
+            of_heads = [without_absent_classes(logits, batch) for logits in of_heads]
         return torch.stack([F.cross_entropy(logits, batch.labels - first) for logits in of_heads]).sum()

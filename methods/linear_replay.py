@@ -9,6 +9,7 @@ from clbench.methods.linear import Linear, LinearRecipe
 
 
 class LinearReplay(Linear):
+    merges_classes = True
     needs = frozenset({Need.HISTORY})
 
     class Config(LinearRecipe):

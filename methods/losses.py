@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from clbench import Batch
+from clbench import Batch, FeatureBatch
 
 
 def task_cross_entropy(logits: Tensor, batch: Batch) -> Tensor:
@@ -23,7 +23,7 @@ def _within_task(logits: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
     return without_absent_classes(logits, batch), batch.labels
 
 
-def without_absent_classes(logits: Tensor, batch: Batch) -> Tensor:
+def without_absent_classes(logits: Tensor, batch: Batch | FeatureBatch) -> Tensor:
     """Masks the classes of which the task has no images."""
     absent = torch.ones(logits.shape[1], dtype=torch.bool)
     absent[[*batch.revisited, *batch.classes]] = False

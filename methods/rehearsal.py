@@ -33,11 +33,20 @@ def rank_in_class(labels: Tensor) -> Tensor:
 def rebalance(memory: Memory, task: Task) -> None:
     """Share the memory evenly among the seen classes, with random images of the new ones.
 
-    Classes take turns, so a small class leaves its spare room to the others.
+    Classes take turns, so a small class leaves its spare room to the others. A known class with new
+    images gives them one task's share of its room.
     """
     shuffled = torch.randperm(len(task), generator=task.generator("exemplars"))
     held = len(memory)
-    ranks = rank_in_class(torch.cat([memory.labels, task.labels[shuffled]]))
+    labels = torch.cat([memory.labels, task.labels[shuffled]])
+    turns = torch.cat([rank_in_class(labels[:held]), rank_in_class(labels[held:]) * max(1, task.index)])
+    mixed = turns.argsort(stable=True)
+    ranks = torch.empty_like(labels)
+    ranks[mixed] = rank_in_class(labels[mixed])
     chosen = ranks.argsort(stable=True)[: memory.capacity].sort().values
-    memory.keep(chosen[chosen < held])
-    memory.add(task, shuffled[chosen[chosen >= held] - held])
+    old, new = chosen[chosen < held], chosen[chosen >= held]
+    memory.keep(old)
+    memory.add(task, shuffled[new - held])
+    if task.revisited:
+        # Mixed, so that the next cut takes from every task alike.
+        memory.keep(ranks[chosen].argsort(stable=True))

@@ -3,6 +3,7 @@
 They train alike. They differ in what they declare, and the harness gives them data and weights to match.
 """
 
+from collections.abc import Callable
 from typing import ClassVar
 
 from torch import Tensor
@@ -28,9 +29,12 @@ class Strategy(Method):
         self.objective = Objective(backbone, config)
 
     def learn(self, task: Task) -> None:
+        self.train_on(task, self.loss)
+
+    def train_on(self, task: Task, loss: Callable[[Batch], Tensor]) -> None:
         self.head.grow(task.classes.stop - sum(self.head.task_sizes), train_old=True)
         rate = self.config.base_lr * self.config.batch_size / REFERENCE_BATCH
-        fit(task, self.loss, [{"params": self.parameters(), "lr": rate}])
+        fit(task, loss, [{"params": self.parameters(), "lr": rate}])
 
     def loss(self, batch: Batch) -> Tensor:
         return self.objective(self.backbone, self.head, batch)

@@ -1,14 +1,15 @@
 """`clbench.check`."""
 
 import tempfile
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
 from clbench.errors import InputError, Problems
 from clbench.inspection.conformance import (
     BENCHMARK,
+    DOMAINS,
     PRETRAINING,
     REBUILT,
     SMALL_SETTINGS,
@@ -19,9 +20,11 @@ from clbench.learning.method import Need
 from clbench.learning.randomness import globals_restored
 from clbench.plugins.loader import LoadedMethod, MethodName
 from clbench.progress import quiet
+from clbench.protocol.benchmark import Benchmark
 from clbench.protocol.settings import setting_fields
 from clbench.runner.execute import Executor
 from clbench.runner.plan import prepare
+from clbench.runner.preflight import can_learn_domains
 from clbench.runner.request import RunRequest
 from clbench.runner.resolve import load_methods
 
@@ -37,30 +40,38 @@ def check(
         raise InputError("Check one method at a time.")
     given = _small_settings(loaded[0]) | dict(settings or {})
     needs_vit = Need.VIT in loaded[0].cls.needs
-    findings = _findings(method, loaded[0], given, backbone or ("tiny-vit" if needs_vit else "tiny-resnet"))
-    if backbone or needs_vit or loaded[0].built_in or any(found.outcome != "passed" for found in findings):
+    chosen = backbone or ("tiny-vit" if needs_vit else "tiny-resnet")
+    benchmark = PRETRAINING if Need.BUDGET in loaded[0].cls.needs else BENCHMARK
+    with _inspection(method, given, benchmark, chosen) as inspection:
+        findings = inspection.findings()
+    if any(found.outcome != "passed" for found in findings):
+        return findings
+    if benchmark is BENCHMARK and can_learn_domains(loaded[0].cls):
+        with _inspection(method, given, DOMAINS, chosen) as inspection:
+            findings.append(inspection.on_domains())
+    if backbone or needs_vit or loaded[0].built_in:
         return findings
     # Many methods add their adapters only to a ViT. One that cannot run on a ViT at all breaks no rule.
-    with suppress(InputError):
-        for found in _findings(method, loaded[0], given, "tiny-vit"):
+    with suppress(InputError), _inspection(method, given, benchmark, "tiny-vit") as inspection:
+        for found in inspection.findings():
             if (found.rule, found.outcome) == (REBUILT, "failed"):
                 found = replace(found, advice=f"With --backbone tiny-vit: {found.advice}")
                 return [found if other.rule == REBUILT else other for other in findings]
     return findings
 
 
-def _findings(
-    method: MethodName, loaded: LoadedMethod, given: dict[str, Any], backbone: str
-) -> list[Finding]:
+@contextmanager
+def _inspection(
+    method: MethodName, given: dict[str, Any], benchmark: Benchmark, backbone: str
+) -> Iterator[Inspection]:
     with tempfile.TemporaryDirectory() as folder, globals_restored(), quiet():
-        benchmark = PRETRAINING if Need.BUDGET in loaded.cls.needs else BENCHMARK
         request = RunRequest(method, benchmark=benchmark, backbone=backbone, out=folder, device="cpu")
         plan = prepare(request, [given])
         plan.add_all(plan.setups[0], [(plan.methods[0], given)], benchmark.seeds[0])
         plan.check()
         *stage_a, spec = plan.specs
         Executor(plan).run_all(stage_a)
-        return Inspection(spec).findings()
+        yield Inspection(spec)
 
 
 def _small_settings(method: LoadedMethod) -> dict[str, Any]:

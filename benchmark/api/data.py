@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Literal
 
 from clbench.backbones.locate import locate_backbone
-from clbench.data.locate import locate_dataset
 from clbench.errors import InputError, MissingError
 from clbench.inspection.contact_sheet import write_contact_sheet
 from clbench.names import listed
 from clbench.progress import show_messages
 from clbench.protocol.benchmark import Benchmark
 from clbench.runner.account import account_of
+from clbench.runner.benchmark_data import locate_data, require_suitable
 from clbench.runner.request import RunRequest
 from clbench.runner.resolve import setups_of
 from clbench.runner.setup import Setup, with_probes
@@ -42,12 +42,13 @@ def check_data(
     backbone: str | Path | None = None,
     data_root: str | Path | None = None,
     sheet: str | Path | None = None,
+    by_domain: bool = False,
 ) -> list[Resource]:
     """Find and read the data and weights that a run would need, without using the network.
 
     `sheet` names a PNG file, for a picture of each class's images as the network gets them.
     """
-    request = RunRequest.among(locals() | {"tasks": 1 if data else None})
+    request = RunRequest.among(locals() | {"tasks": 1 if data and not by_domain else None})
     if sheet is not None and Path(sheet).suffix.lower() != ".png":
         raise InputError(
             f"The contact sheet is a PNG file. Give --sheet a name that ends in .png, not {sheet}."
@@ -112,11 +113,12 @@ def _weights(setup: Setup, download: bool) -> Resource:
 def _data(setup: Setup, root: Path, download: bool, allow_custom: bool) -> Resource:
     name = setup.benchmark.dataset
     try:
-        setup.located_data = dataset = locate_dataset(
-            name, root, download=download, allow_custom=allow_custom
-        )
+        dataset = locate_data(setup.benchmark, root, download=download, allow_custom=allow_custom)
+        require_suitable(dataset, setup.benchmark)
+        setup.located_data = dataset
         deviations = list(dataset.deviations())
         detail = f"{dataset.location}; {len(dataset.class_names)} classes"
+        detail += f" in {len(dataset.domains)} domains" if dataset.domains else ""
         # Decoding finds corrupt images now, and leaves the cache warm. It needs the input size.
         if setup.located_backbone or setup.benchmark.input.image_size:
             detail += ", {:,} training and {:,} test images used".format(*map(len, setup.images))

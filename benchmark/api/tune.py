@@ -43,6 +43,7 @@ def tune(
     benchmark: str | Path | Benchmark | None = None,
     data: str | Path | None = None,
     tasks: int | None = None,
+    by_domain: bool = False,
     trials: int = DEFAULT_TRIALS,
     strategy: Strategy = "grid",
     first_tasks: int | None = None,

@@ -16,6 +16,7 @@ def check(
     suite: options.Suite = None,
     benchmark: options.Benchmark = None,
     data: options.Data = None,
+    by_domain: options.ByDomain = False,
     backbone: options.Backbone = None,
     data_root: options.DataRoot = None,
     sheet: Annotated[

@@ -44,6 +44,7 @@ def tune(
     benchmark: options.Benchmark = None,
     data: options.Data = None,
     tasks: options.Tasks = None,
+    by_domain: options.ByDomain = False,
     trials: Annotated[int, typer.Option(help="The budget: at most this many trials.")] = 8,
     strategy: Annotated[Literal["grid", "random"], typer.Option(help="How trials are chosen.")] = "grid",
     first_tasks: Annotated[int | None, typer.Option(help="End each trial after this many tasks.")] = None,

@@ -36,6 +36,14 @@ Data = Annotated[
     Option(help="Your own images: class folders, or a CSV of paths and labels.", rich_help_panel=_WHAT),
 ]
 Tasks = Annotated[int | None, Option(help="How many tasks to split --data into.", rich_help_panel=_WHAT)]
+ByDomain = Annotated[
+    bool,
+    Option(
+        "--by-domain",
+        help="Learn --data domain by domain: DOMAIN/CLASS/ folders, or a CSV with a domain column.",
+        rich_help_panel=_WHAT,
+    ),
+]
 Backbone = Annotated[
     list[str] | None,
     Option(metavar="NAME|FILE[,...]", help="Instead of the benchmark's own backbone.", rich_help_panel=_WHAT),

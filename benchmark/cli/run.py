@@ -15,6 +15,7 @@ def run(
     benchmark: options.Benchmark = None,
     data: options.Data = None,
     tasks: options.Tasks = None,
+    by_domain: options.ByDomain = False,
     backbone: options.Backbone = None,
     stage_a: Annotated[
         str | None, typer.Option(help="In pretraining: a stage A run's folder, or weights, to start from.")

@@ -77,6 +77,14 @@ _DOMAINNET = ("clipart", "infograph", "painting", "quickdraw", "real", "sketch")
 
 _ALL = (
     DatasetInfo("digits", "scikit-learn's 8 x 8 handwritten digits", 10, 1_438, 359),
+    DatasetInfo(
+        "digits-domains",
+        "The digits 0 to 2: plain, then inverted, then turned",
+        3,
+        429,
+        108,
+        domains=("plain", "inverted", "turned"),
+    ),
     DatasetInfo("sprites", "Sprites that clbench renders, labelled by orientation", 8, 800, 1_600),
     DatasetInfo("cifar100", "CIFAR-100", 100, 50_000, 10_000),
     DatasetInfo("tinyimagenet", "Tiny ImageNet, tested on its validation set", 200, 100_000, 10_000),

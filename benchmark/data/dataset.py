@@ -52,13 +52,18 @@ class Dataset:
     domains: Sequence[str] = ()
     """With these, an image's label is its domain x the number of classes + its class."""
 
-    @property
+    @cached_property
     def label_names(self) -> list[str]:
         of_domains = [f"{name} ({domain})" for domain in self.domains for name in self.class_names]
         return of_domains or list(self.class_names)
 
     def classes_of(self, labels: Sequence[int]) -> list[str]:
         return [self.class_names[label % len(self.class_names)] for label in labels]
+
+    def domains_in(self, labels: Sequence[int]) -> list[str]:
+        """In order of first appearance."""
+        found = (self.domains[label // len(self.class_names)] for label in labels if self.domains)
+        return list(dict.fromkeys(found))
 
     def load(self, split: SplitName, max_side: int) -> ImageSet:
         """The split's images, with no shorter side above `max_side`."""

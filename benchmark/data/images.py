@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import ClassVar, Protocol
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,8 +19,9 @@ def held_out(sizes: Indices, fraction: float) -> Indices:
 
 
 class PixelStore(Protocol):
-    is_streamed: ClassVar[bool]
-    """Whether `read` decodes files."""
+    @property
+    def is_streamed(self) -> bool:
+        """Whether `read` decodes files."""
 
     def read(self, rows: Sequence[int]) -> list[Pixels]:
         """The RGB images at these rows, each height x width x 3. Sizes may differ."""

@@ -11,11 +11,13 @@ from clbench.data.fetch import fetch, home_folder, spare_folder
 from clbench.data.own import own_dataset
 from clbench.data.search import best_copy, candidate_folders
 from clbench.data.source import Source
-from clbench.data.sources.digits import bundled_digits
+from clbench.data.sources.digits import bundled_digits, digits_in_domains
 from clbench.data.sources.pilot import pilot_source
 from clbench.data.sources.sprites import rendered_sprites
 from clbench.data.sources.vtab import vtab_source
 from clbench.errors import InputError, MissingError, unknown_name
+
+BUNDLED = {"digits": bundled_digits, "digits-domains": digits_in_domains, "sprites": rendered_sprites}
 
 _log = logging.getLogger(__name__)
 
@@ -28,10 +30,8 @@ def locate_dataset(
     The network is used only with `download`, and only if there is no local copy. `allow_custom` lets a
     failed download fall back on a copy that makes runs custom. `by_domain` reads own images as domains.
     """
-    if name == "digits":
-        return bundled_digits()
-    if name == "sprites":
-        return rendered_sprites()
+    if name in BUNDLED:
+        return BUNDLED[name]()
     if name not in DATASETS:
         path = Path(name).expanduser()
         if len(path.parts) <= 1 and not path.suffix and not (name and path.exists()):
@@ -69,7 +69,7 @@ def locate_dataset(
 
 def class_names_of(name: str) -> Sequence[str]:
     """Those of a built-in data set are known without a copy of it."""
-    if name in DATASETS and name not in ("digits", "sprites"):
+    if name in DATASETS and name not in BUNDLED:
         return source_of(name).classes.names
     return locate_dataset(name, Path(), download=False).class_names
 

@@ -43,7 +43,7 @@ def read_domains(root: Path, left_out: LeftOut) -> Listing:
             source, tested = listing.split_source, tested | {place}
     if tested and (whole := [place.name for _, place in places if place not in tested]):
         raise InputError(
-            f"In {root}, {some_of(whole)} has no train and test folders, as the other domains do. Give them to "
-            "every domain, or to none."
+            f"In {root}, {some_of(whole)} has no train and test folders, as the other domains do. "
+            "Give them to every domain, or to none."
         )
     return Listing(files, source, domain_of)

@@ -35,6 +35,7 @@ def faults_of(result: Result, folder: Path, benchmark: Benchmark | None) -> list
     """`benchmark` is the registered one, if the result is of its present version."""
     if result.status != "complete":
         return ["it is a failed run"]
+    benchmark = benchmark and benchmark.up_to_stage(len(result.stage_names))
     try:
         if excess := excess_of(result, folder):
             return [excess]
@@ -83,8 +84,9 @@ def _protocol_faults(result: Result, benchmark: Benchmark) -> Iterator[str]:
         yield "it claims to be a scratch reference, and its settings are not the benchmark's scratch recipe"
     if result.fingerprints.benchmark != benchmark.fingerprint:
         yield f"it ran another protocol than version {benchmark.version} of {benchmark.name}"
-    known = benchmark.dataset in DATASETS and 0 <= result.seed < 2**32
-    if known and result.split != benchmark.split(DATASETS[benchmark.dataset].classes, result.seed):
+    info = DATASETS.get(benchmark.dataset)
+    labels = info.labels if info else sum(benchmark.task_sizes or ()) * bool(benchmark.sequence)
+    if labels and 0 <= result.seed < 2**32 and result.split != benchmark.split(labels, result.seed):
         yield f"its tasks are not those of seed {result.seed}"
 
 
@@ -107,8 +109,9 @@ def _score_faults(result: Result, labels: np.ndarray, predictions: np.ndarray) -
     if not np.isin(predictions, [NOT_SEEN, *result.class_order]).all():
         yield "it predicts labels that are not among its classes"
     ours = result.model_copy(update=scores(result, labels, predictions, complete=True))
-    if ours.accuracy and not np.allclose(
-        np.concatenate(ours.accuracy), np.concatenate(result.accuracy), rtol=0, atol=TOLERANCE
+    computed, stated = (np.concatenate([[], *run.accuracy, *run.unseen_accuracy]) for run in (ours, result))
+    if ours.accuracy and not (
+        len(computed) == len(stated) and np.allclose(computed, stated, rtol=0, atol=TOLERANCE)
     ):
         yield "its accuracy matrix is not what its predictions give"
     for name, claimed in result.figures.items():

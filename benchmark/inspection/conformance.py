@@ -44,6 +44,17 @@ PRETRAINING = BENCHMARK.model_copy(
         "stages": Stages(budgets=(90,)),
     }
 )
+DOMAINS = Benchmark(
+    **BENCHMARK.model_dump()
+    | {
+        "scenario": "domain-incremental",
+        "dataset": "digits-domains",
+        "task_sizes": None,
+        "class_order": "seeded",
+        "train_per_class": 5,
+        "test_per_class": 2,
+    }
+)
 SMALL_SETTINGS = {"epochs": 2, "batch_size": 8, "memory_size": 12, "ssl.hidden": 32, "ssl.projection": 16}
 STEPS_BETWEEN_INTERRUPTIONS = 5
 
@@ -54,8 +65,13 @@ EVALUATION = "Evaluation leaves the state unchanged"
 VISIBLE = "All that is carried between tasks is in the state"
 SEED = "One seed gives one result"
 REBUILT = "Rebuilt from its checkpoints, the method continues identically"
+DOMAIN_STREAM = "The rules also hold when new domains bring known classes"
 RULES = (UNEVEN, MEMORY, BATCH, EVALUATION, VISIBLE, SEED, REBUILT)
 
+_NO_NEW_CLASSES = (
+    "After the first domain, task.classes is empty, and task.revisited lists the task's classes. If the "
+    "method cannot learn from those, set merges_classes = False."
+)
 _KEEP_IN_STATE = (
     "Keep old images in a clbench.Memory, tensors in buffers (self.register_buffer in __init__), and other "
     "values in get_extra_state and set_extra_state. What only one task needs belongs in a local variable "
@@ -121,6 +137,15 @@ class Inspection:
             else Finding(rule, "passed" if rule in tried else "skipped")
             for rule in RULES
         ]
+
+    def on_domains(self) -> Finding:
+        """All rules that one run can show, as one finding."""
+        try:
+            self._watched_run()
+        except Exception as error:
+            self._failures[DOMAIN_STREAM] = f"{self.spec.method.explain(error)} {_NO_NEW_CLASSES}"
+        advice = " ".join(self._failures.values())
+        return Finding(DOMAIN_STREAM, "failed" if advice else "passed", advice)
 
     def _new_run(self, checkpoints: Checkpoints | None = None) -> Run:
         checkpoints = checkpoints or Checkpoints(next(self._folders), SnapshotPolicy())

@@ -46,7 +46,7 @@ def _rows(setup: Setup) -> Iterator[tuple[str, list[np.ndarray]]]:
         label, pixels = int(members.labels[0]), members.read(range(min(EXAMPLES, len(members))))
         halves = transform.plain(pixels), transform.augmented(pixels, random_at("contact sheet", label))
         yield (
-            f"{setup.dataset.name}, label {label}: {setup.dataset.class_names[label]}",
+            f"{setup.dataset.name}, label {label}: {setup.dataset.label_names[label]}",
             list(map(_bytes, halves)),
         )
 

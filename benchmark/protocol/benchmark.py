@@ -12,6 +12,7 @@ from clbench.files import fingerprint
 from clbench.protocol.class_names import labels_named
 from clbench.protocol.hashing import hashed_fields
 from clbench.protocol.scenarios.base import SCENARIOS, ScenarioName
+from clbench.protocol.sequence import StageData, last_stage_protocol
 from clbench.protocol.settings import (
     MAX_SEEDS,
     Recipe,
@@ -22,7 +23,7 @@ from clbench.protocol.settings import (
     setting_fields,
     validated,
 )
-from clbench.protocol.splits import Split, seeded_order
+from clbench.protocol.splits import Split, domain_split, seeded_order
 from clbench.protocol.stages import Stages
 
 Share = Annotated[float, Field(gt=0, le=1)]
@@ -30,6 +31,7 @@ Share = Annotated[float, Field(gt=0, le=1)]
 MAX_STATISTIC = 2
 
 _OF_SWEEPS = {"validation_share", "rates", "betas", "scratch_epochs"}
+_OF_ONE_DATA_SET = {"tasks", "task_sizes", "class_order", "base_classes"}
 # Every other field is part of the protocol: it can be overridden, and enters the fingerprint.
 _NOT_OVERRIDABLE = (
     {"name", "version", "description", "dataset", "scenario", "test_labels", "group", "stages", "input"}
@@ -106,6 +108,10 @@ class Benchmark(Settings):
     base_classes: PositiveInt | None = None
     """A first task of this many classes, before the `tasks` others."""
     class_order: Literal["seeded", "natural"] | tuple[NonNegativeInt, ...] = "seeded"
+    domain_order: tuple[NonNegativeInt, ...] | None = None
+    """Of a domain-incremental benchmark. None keeps the data set's own order."""
+    sequence: tuple[StageData, ...] = ()
+    """Of pretraining: each stage's data. It takes the place of `dataset`, `tasks` and `class_order`."""
     train_per_class: PositiveInt | None = None
     test_per_class: PositiveInt | None = None
     test_labels: str | None = None
@@ -139,10 +145,17 @@ class Benchmark(Settings):
     @classmethod
     def _with_labels_for_names(cls, values: Any) -> Any:
         """So that a benchmark is the same whether it names its classes or numbers them."""
-        order = values.get("class_order") if isinstance(values, dict) else None
-        if isinstance(order, list | tuple) and any(isinstance(item, str) for item in order):
-            return values | {"class_order": labels_named(order, str(values.get("dataset")))}
+        for kind in ("class", "domain") if isinstance(values, dict) else ():
+            order = values.get(f"{kind}_order")
+            if isinstance(order, list | tuple) and any(isinstance(item, str) for item in order):
+                values = values | {f"{kind}_order": labels_named(order, str(values.get("dataset")), kind)}
         return values
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_sequence(cls, values: Any) -> Any:
+        listed = values.get("sequence") if isinstance(values, dict) else None
+        return values | last_stage_protocol(listed) if listed else values
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -161,6 +174,14 @@ class Benchmark(Settings):
             raise ValueError(
                 f"{self.scenario} fixes the number of tasks. Leave tasks at {scenario.task_count}"
             )
+        if scenario.by_domain and (self.task_sizes or self.base_classes or self.class_order != "seeded"):
+            raise ValueError("each domain is one task with all classes. Choose their order with domain_order")
+        if self.domain_order and not scenario.by_domain:
+            raise ValueError('domain_order goes with scenario = "domain-incremental"')
+        if self.domain_order and sorted(self.domain_order) != list(range(self.tasks)):
+            raise ValueError(f"domain_order must list each of the {self.tasks} domains once")
+        if self.sequence and not self.stages:
+            raise ValueError('[[sequence]] goes with scenario = "pretraining" and [stages]')
         if self.stages and self.validation_share:
             raise ValueError("pretraining holds no images out. Leave validation_share at 0")
         if self.reference in self.recipes_by_method():
@@ -172,7 +193,20 @@ class Benchmark(Settings):
             validated(ScratchRecipe, part.scratch, "scratch key")
         return self
 
+    @property
+    def datasets(self) -> list[str]:
+        return list(dict.fromkeys(stage.dataset for stage in self.sequence)) or [self.dataset]
+
+    def up_to_stage(self, number: int) -> "Benchmark":
+        """The benchmark that ends with this stage of the sequence, counted from 1."""
+        if not 2 <= number < len(self.sequence):
+            return self
+        return self.model_copy(update=last_stage_protocol(self.sequence[:number]))
+
     def split(self, classes: int, seed: int) -> Split:
+        """With domains, a class counts once for each."""
+        if SCENARIOS[self.scenario].by_domain:
+            return domain_split(classes, self.domain_order or range(self.tasks))
         if self.class_order == "seeded":
             order = seeded_order(classes, seed)
         else:
@@ -225,7 +259,8 @@ class Benchmark(Settings):
 
     def protocol(self) -> dict[str, Any]:
         """What the benchmark fixes, and so what `--override` can change."""
-        return self.model_dump(mode="json", include=self._fixed()) | self.input.model_dump(mode="json")
+        fixed = self._fixed() - {"sequence"} - (_OF_ONE_DATA_SET if self.sequence else set())
+        return self.model_dump(mode="json", include=fixed) | self.input.model_dump(mode="json")
 
     def _fixed(self) -> set[str]:
         return type(self).model_fields.keys() - _NOT_OVERRIDABLE - (_OF_SWEEPS if self.stages else set())

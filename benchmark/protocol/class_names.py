@@ -1,4 +1,4 @@
-"""Class names in a benchmark's `class_order`."""
+"""Names in a benchmark's `class_order` and `domain_order`."""
 
 import unicodedata
 from collections.abc import Sequence
@@ -8,21 +8,21 @@ from clbench.errors import unknown_name
 from clbench.progress import quiet
 
 
-def labels_named(order: Sequence[Any], dataset: str) -> list[Any]:
+def labels_named(order: Sequence[Any], dataset: str, kind: str = "class") -> list[Any]:
     """A list of nothing but numbers holds labels, also where the command line gives them as text."""
     if all(str(item).strip().isdecimal() for item in order):
         return list(order)
-    from clbench.data.locate import class_names_of
+    from clbench.data.locate import class_names_of, domains_of
 
     # The run reads the data again, and reports on it then.
     with quiet():
-        names = class_names_of(dataset)
+        names = (domains_of if kind == "domain" else class_names_of)(dataset)
     labels = {_plain(name): label for label, name in enumerate(names)}
     labels |= {name: label for label, name in enumerate(names)}
 
     def label(name: str) -> int:
         if (found := labels.get(name, labels.get(_plain(name)))) is None:
-            raise unknown_name("class", name, names, "Mend class_order.")
+            raise unknown_name(kind, name, names, f"Mend {kind}_order.")
         return found
 
     return [label(item) if isinstance(item, str) else item for item in order]

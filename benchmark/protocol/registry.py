@@ -45,7 +45,11 @@ def _built_in_tables() -> dict[str, dict[str, Any]]:
 def _built_in() -> dict[str, Benchmark]:
     # A table without a data set is a template for others to extend.
     tables = {name: _inherit(table) for name, table in _built_in_tables().items()}
-    return {name: _validate(table, name) for name, table in tables.items() if "dataset" in table}
+    return {
+        name: _validate(table, name)
+        for name, table in tables.items()
+        if table.keys() & {"dataset", "sequence"}
+    }
 
 
 def benchmarks() -> dict[str, Benchmark]:
@@ -82,11 +86,13 @@ def find_benchmark(name: str | Path | Benchmark) -> Benchmark:
     raise unknown_name("benchmark", name, [*_built_in(), *registered], hint)
 
 
-def own_data_benchmark(path: Path, tasks: int) -> Benchmark:
+def own_data_benchmark(path: Path, tasks: int, *, by_domain: bool = False) -> Benchmark:
     """The benchmark behind `--data PATH --tasks N`."""
     path = path.expanduser().absolute()
     stem = re.sub(r"\W+", "-", path.resolve().stem).strip("-")[:60] or "data"
     values = {"name": f"own-{stem}-cil-{tasks}", "dataset": str(path), "tasks": tasks, "extends": _OWN_DATA}
+    if by_domain:
+        values |= {"name": f"own-{stem}-dil-{tasks}", "scenario": "domain-incremental"}
     return _validate(_inherit(values), f"--data {path} --tasks {tasks}")
 
 
@@ -116,14 +122,13 @@ def _declared(values: dict[str, Any], folder: Path, origin: str) -> Benchmark:
         raise InputError(
             f"{origin}: the name {values['name']!r} is a built-in benchmark's. Set another `name`."
         )
-    dataset = values.get("dataset")
-    if isinstance(dataset, str) and dataset not in DATASETS:
-        path = (folder / Path(dataset).expanduser()).absolute()
-        if not path.exists():
-            raise unknown_name(
-                "data set", dataset, DATASETS, f"Nor does {path} exist. Mend `dataset` in {origin}."
+    values = _with_data_beside(folder, values, origin)
+    if isinstance(values.get("sequence"), list):
+        if given := sorted(values.keys() & {"dataset", "tasks", "task_sizes", "class_order"}):
+            raise InputError(
+                f"{origin}: [[sequence]] takes the place of {', '.join(given)}. Keep one of them."
             )
-        values["dataset"] = str(path)
+        values["sequence"] = [_with_data_beside(folder, stage, origin) for stage in values["sequence"]]
     if isinstance(values.get("backbone"), str):
         values["backbone"] = _beside(folder, values["backbone"])
     if isinstance(stages := values.get("stages"), dict) and isinstance(stages.get("probes"), list | str):
@@ -132,11 +137,23 @@ def _declared(values: dict[str, Any], folder: Path, origin: str) -> Benchmark:
             for name in ([stages["probes"]] if isinstance(stages["probes"], str) else stages["probes"])
         ]
         values["stages"] = stages | {"probes": probes}
-    if values.keys() & {"dataset", "scratch", "backbone_recipes"}:
+    if values.keys() & {"dataset", "sequence", "scratch", "backbone_recipes"}:
         values.setdefault("scratch_tried", False)
     if isinstance(values.get("task_sizes"), list | tuple):
         values.setdefault("tasks", len(values["task_sizes"]))
     return _validate(_inherit({"extends": _OWN_DATA, **values}), origin)
+
+
+def _with_data_beside(folder: Path, values: Any, origin: str) -> Any:
+    dataset = values.get("dataset") if isinstance(values, dict) else None
+    if not isinstance(dataset, str) or dataset in DATASETS:
+        return values
+    path = (folder / Path(dataset).expanduser()).absolute()
+    if not path.exists():
+        raise unknown_name(
+            "data set", dataset, DATASETS, f"Nor does {path} exist. Mend `dataset` in {origin}."
+        )
+    return values | {"dataset": str(path)}
 
 
 def _beside(folder: Path, backbone: str) -> str:

@@ -1,6 +1,7 @@
 """Which classes arrive when."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -38,6 +39,13 @@ class Split:
 def seeded_order(classes: int, seed: int) -> tuple[int, ...]:
     # The legacy generator gives the orders of the SLCA authors' code; default_rng does not.
     return tuple(np.random.RandomState(seed).permutation(classes).tolist())
+
+
+def domain_split(labels: int, order: Sequence[int]) -> Split:
+    """One task for each domain, with that domain's label of every class."""
+    classes = labels // len(order)
+    arrival = (domain * classes + at for domain in order for at in range(classes))
+    return Split(tuple(arrival), (classes,) * len(order))
 
 
 def task_sizes(classes: int, tasks: int) -> tuple[int, ...]:

@@ -36,7 +36,7 @@ class Stream:
     def training_images(self, tasks: range) -> tuple[ImageSet, Indices]:
         """With their labels as a method knows them."""
         images = self.train.select(np.isin(self.train_tasks, tasks))
-        return images, self.split.arrival(images.labels)
+        return images, self.scenario.method_labels(self.split, images.labels)
 
     def tested(self, evaluations: Sequence[Evaluation]) -> np.ndarray:
         """A mask of the test images."""
@@ -48,5 +48,5 @@ class Stream:
         for evaluation in evaluations:
             members, among = self.tested([evaluation]), evaluation.logits
             chosen = logits[members[given], among.start : among.stop].argmax(axis=1)
-            row[members] = np.array(self.split.official(among))[chosen]
+            row[members] = np.array(self.split.official(evaluation.answers or among))[chosen]
         return row

@@ -29,15 +29,27 @@ def accuracy_matrix(task_of: np.ndarray, labels: np.ndarray, predictions: np.nda
     return [accuracy_by_task(task_of, row == labels, task + 1) for task, row in enumerate(predictions)]
 
 
+def unseen_matrix(
+    task_of: np.ndarray, labels: np.ndarray, predictions: np.ndarray, tasks: int
+) -> list[list[float]]:
+    """Row t holds the accuracy on the tasks after t, after learning task t."""
+    return [
+        accuracy_by_task(task_of, row == labels, tasks)[task + 1 :] for task, row in enumerate(predictions)
+    ]
+
+
 def pooled_curve(accuracy: Sequence[Sequence[float]], test_counts: Sequence[int]) -> list[float]:
     """After each task, the accuracy over all test images of the seen classes."""
     return [fmean(row, weights=test_counts[: len(row)]) for row in accuracy]
 
 
-def summarise(accuracy: Sequence[Sequence[float]], test_counts: Sequence[int]) -> Metrics:
+def summarise(
+    accuracy: Sequence[Sequence[float]], test_counts: Sequence[int], unseen: Sequence[Sequence[float]] = ()
+) -> Metrics:
     curve = pooled_curve(accuracy, test_counts)
     when_learnt, at_end = [row[-1] for row in accuracy], accuracy[-1]
     drops = [then - now for then, now in zip(when_learnt[:-1], at_end[:-1], strict=True)]
+    before_arrival = [row[0] for row in unseen if row]
     return Metrics(
         last_acc=curve[-1],
         inc_acc=fmean(curve),
@@ -45,6 +57,7 @@ def summarise(accuracy: Sequence[Sequence[float]], test_counts: Sequence[int]) -
         learning_acc=fmean(when_learnt),
         # Over K - 1 tasks, as in Galashov et al.'s tables; their Eq. 2 prints 1 / K.
         forgetting=fmean(drops) if drops else None,
+        unseen_acc=fmean(before_arrival) if before_arrival else None,
     )
 
 
@@ -61,11 +74,17 @@ def scores(
     task_of = SCENARIOS[run.scenario].task_of(run.split, labels)
     accuracy = [] if run.stage else accuracy_matrix(task_of, labels, predictions)
     found: dict[str, Any] = {"accuracy": accuracy, "metrics": None, "in_distribution": None}
+    unseen = (
+        unseen_matrix(task_of, labels, predictions, len(run.task_sizes))
+        if SCENARIOS[run.scenario].by_domain
+        else []
+    )
+    found["unseen_accuracy"] = unseen
     if complete and run.stage:
         a, b = accuracy_by_task(task_of, predictions[0] == labels, 2)
         found["in_distribution"] = InDistribution(a=a, b=b, all=fmean([a, b], weights=run.test_counts))
     elif complete:
-        found["metrics"] = summarise(accuracy, run.test_counts)
+        found["metrics"] = summarise(accuracy, run.test_counts, unseen)
     return found
 
 

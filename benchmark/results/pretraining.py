@@ -52,7 +52,9 @@ class Comparison:
 
     @property
     def title(self) -> str:
-        return f"{self.example.benchmark} on {self.example.architecture}"
+        names = self.example.stage_names
+        stage = f", stage {len(names)} ({names[-1]})" if names else ""
+        return f"{self.example.benchmark} on {self.example.architecture}{stage}"
 
     @property
     def custom(self) -> bool:

@@ -26,6 +26,8 @@ class Metrics(Record):
     avg_acc: Percentage
     learning_acc: Percentage
     forgetting: Annotated[float, Field(ge=-100.000001, le=100.000001)] | None
+    unseen_acc: Percentage | None = None
+    """The mean, over all domains but the first, of the accuracy on it just before it arrived."""
 
     def score(self, scenario: str) -> float:
         return getattr(self, SCENARIOS[scenario].score)
@@ -156,6 +158,8 @@ class RunIdentity(Record):
     test_counts: list[Annotated[int, Field(gt=0, le=10**9)]]
     fingerprints: Fingerprints
     stage: Stage | None = None
+    stage_names: list[str] = Field(default_factory=list)
+    """Where a benchmark lists its stages: those that make up A, and then B."""
     probe_of: str | None = None
     """The id of the pretraining run whose backbone this run probes."""
 
@@ -170,6 +174,8 @@ class Result(RunIdentity):
     status: Literal["complete", "failed"]
     error: str | None = None
     accuracy: list[list[Percentage]]
+    unseen_accuracy: list[list[Percentage]] = Field(default_factory=list)
+    """Row t continues row t of `accuracy` with the domains that had not arrived."""
     metrics: Metrics | None
     sweep: Sweep | None = None
     in_distribution: InDistribution | None = None
@@ -180,6 +186,8 @@ class Result(RunIdentity):
     changed_settings: dict[str, Any]
     class_names: list[str] = Field(default_factory=list)
     """By official label. Older results have none."""
+    domains: list[str] = Field(default_factory=list)
+    """In order of arrival."""
     test_images: str = ""
     """Their fingerprint. Runs that share it can be compared image by image."""
     notes: list[str]
@@ -204,7 +212,15 @@ class Result(RunIdentity):
             triangular and self.metrics and len(self.test_counts) == tasks
         ):
             raise ValueError("a complete result needs metrics, and an accuracy row and a test count per task")
+        ahead = [len(row) for row in self.unseen_accuracy] == list(range(tasks))[::-1]
+        if self.status == "complete" and scenario.by_domain and not (ahead and len(self.domains) == tasks):
+            raise ValueError("a domain-incremental result needs a name and an unseen_accuracy row per task")
         return self
+
+    @property
+    def stage_number(self) -> int:
+        """Of a pretraining run, counted from 1."""
+        return 1 if self.stage and self.stage.is_stage_a else max(2, len(self.stage_names))
 
     @property
     def is_shared(self) -> bool:

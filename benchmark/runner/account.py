@@ -13,15 +13,21 @@ MAX_ROWS = 30
 def account_of(setup: Setup, rows: int | None = MAX_ROWS) -> str:
     """From the list of files alone, so that a dry run shows it too. `rows` keeps the smallest classes."""
     dataset, order = setup.dataset, setup.benchmark.class_order
-    names, given = dataset.class_names, _counts(dataset)
+    names, given = dataset.label_names, _counts(dataset)
     used = {split: np.minimum(counts, setup.per_class(split) or counts) for split, counts in given.items()}
     labels = [
         label for label in (range(len(names)) if isinstance(order, str) else order) if label < len(names)
     ]
     shown = sorted(sorted(labels, key=used["train"].__getitem__)[:rows])
     train, test = (counts[labels].sum() for counts in used.values())
+    domains = dataset.domains
+    content = (
+        f"{len(dataset.class_names):,} classes in {len(domains)} domains"
+        if domains
+        else f"{len(labels):,} classes"
+    )
     lines = [
-        f"Read {dataset.location}: {len(labels):,} classes, {train:,} training and {test:,} test images.",
+        f"Read {dataset.location}: {content}, {train:,} training and {test:,} test images.",
         "  Label  Training    Test  Class",
         *(f"  {at:>5}  {used['train'][at]:>8,}  {used['test'][at]:>6,}  {names[at]}" for at in shown),
     ]
@@ -32,6 +38,9 @@ def account_of(setup: Setup, rows: int | None = MAX_ROWS) -> str:
         if dataset.split_source
         else "No split was given, so a fifth of each class is held out for testing."
     )
+    if domains:
+        arrival = [domains[at] for at in setup.benchmark.domain_order or range(len(domains))]
+        lines.append(f"The domains arrive in the order {some_of(arrival, MAX_ROWS)}.")
     if not isinstance(order, str):
         lines.append(f"The classes arrive in the order {some_of([names[at] for at in labels], MAX_ROWS)}.")
     if absent := sorted(set(range(len(names))) - set(labels)):
@@ -43,7 +52,7 @@ def account_of(setup: Setup, rows: int | None = MAX_ROWS) -> str:
 
 def _counts(dataset: Dataset) -> dict[SplitName, np.ndarray]:
     train, test = (
-        np.bincount([label for _, label in dataset.files(split)], minlength=len(dataset.class_names))
+        np.bincount([label for _, label in dataset.files(split)], minlength=len(dataset.label_names))
         for split in ("train", "test")
     )
     if "test" not in dataset.splits:

@@ -34,7 +34,7 @@ def warn_of_unused_options(request: RunRequest, specs: Sequence[RunSpec]) -> Non
                 key,
                 ", ".join(others),
             )
-    if request.data_root and not any(spec.setup.benchmark.dataset in DATASETS for spec in specs):
+    if request.data_root and not any(DATASETS.keys() & spec.setup.benchmark.datasets for spec in specs):
         log.warning("--data-root is not used: it is where the built-in data sets lie.")
 
 

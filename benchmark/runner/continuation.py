@@ -26,7 +26,16 @@ from clbench.runner.request import RunRequest
 from clbench.runner.setup import Setup
 from clbench.runner.spec import RunSpec
 
-_DECIDED_BY_THE_MODEL = ("suite", "benchmark", "tasks", "backbone", "stage_a", "overrides", "tuned")
+_DECIDED_BY_THE_MODEL = (
+    "suite",
+    "benchmark",
+    "tasks",
+    "by_domain",
+    "backbone",
+    "stage_a",
+    "overrides",
+    "tuned",
+)
 
 
 @dataclass(eq=False, kw_only=True)

@@ -206,7 +206,8 @@ class Executor:
             probe_groups=spec.probe_groups,
             checks=checks,
             changed_settings=spec.changed_settings,
-            class_names=list(spec.setup.dataset.class_names),
+            class_names=spec.setup.dataset.label_names,
+            domains=spec.setup.dataset.domains_in(identity.class_order),
             test_images=spec.stream.test.fingerprint,
             notes=[
                 str(note) for note in (*run.method.notes, *spec.notes, single_class_note(spec)) if note != ""

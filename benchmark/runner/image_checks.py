@@ -42,10 +42,10 @@ def _in_two_classes(dataset: Dataset, loaded: Mapping[SplitName, ImageSet]) -> I
     for split, images in loaded.items():
         files = dataset.files(split)
         for digest, row in zip(map(bytes, images.digests), images.rows.tolist(), strict=True):
-            if first.setdefault(digest, files[row])[1] != files[row][1]:
+            if (first.setdefault(digest, files[row])[1] - files[row][1]) % len(dataset.class_names):
                 pairs[digest] = first[digest], files[row]
     if pairs:
-        classes = Counter(dataset.class_names[label] for pair in pairs.values() for _, label in pair)
+        classes = Counter(dataset.classes_of([label for pair in pairs.values() for _, label in pair]))
         (one, _), (other, _) = next(iter(pairs.values()))
         yield (
             f"Images that are in more than one class ({len(pairs):,}) cannot be learnt. They are in "

@@ -208,7 +208,7 @@ class Run:
         return self.checkpoints.steps_taken
 
     def context(self, index: int) -> TaskContext:
-        task, names = self.tasks[index], self.spec.setup.dataset.class_names
+        task, dataset = self.tasks[index], self.spec.setup.dataset
         labels = np.unique(self.stream.training_images(task.own)[1])
         return TaskContext(
             method=self.method,
@@ -218,7 +218,7 @@ class Run:
             count=self.spec.task_count,
             class_count=self.spec.class_count,
             classes=task.classes,
-            class_names=[names[label] for label in self.split.official(range(task.classes.stop))],
+            class_names=dataset.classes_of(self.split.official(range(task.classes.stop))),
             revisited=tuple(labels[labels < task.classes.start].tolist()),
             transform=self.transform,
             meter=self.meter,

@@ -83,7 +83,9 @@ def overview(plan: Plan) -> PlanOverview:
 def _declared_training(spec: RunSpec) -> str:
     """Equal for references that share their training, as far as one can tell without reading images."""
     setup, benchmark = spec.setup, spec.setup.benchmark
-    data = benchmark.model_dump(mode="json", include={"dataset", "class_order", "validation_share", "input"})
+    data = benchmark.model_dump(
+        mode="json", include={"dataset", "class_order", "domain_order", "validation_share", "input"}
+    )
     return fingerprint(
         [data, setup.per_class("train"), setup.architecture, spec.seed, spec.configuration.plain()]
     )
@@ -95,7 +97,7 @@ def _work(spec: RunSpec, run: PlannedRun, addressable: bool) -> Work:
     else:
         info, train = DATASETS.get(spec.setup.benchmark.dataset), _estimate(spec)[1] or 0
         test = (
-            min(info.test_count, info.classes * (spec.setup.per_class("test") or info.test_count))
+            min(info.test_count, info.labels * (spec.setup.per_class("test") or info.test_count))
             if info
             else 0
         )
@@ -106,7 +108,8 @@ def _work(spec: RunSpec, run: PlannedRun, addressable: bool) -> Work:
         if spec.method.cls.sees != Sees.ALL and not isinstance(spec, StageSpec)
         else 1
     )
-    return Work(spec, trained=run.train_images or 0, evaluated=test * (tasks + 1) // 2)
+    evaluated = test * tasks if spec.setup.scenario.by_domain else test * (tasks + 1) // 2
+    return Work(spec, trained=run.train_images or 0, evaluated=evaluated)
 
 
 def _planned(spec: RunSpec, addressable: bool) -> PlannedRun:
@@ -141,9 +144,9 @@ def _planned(spec: RunSpec, addressable: bool) -> PlannedRun:
 def _estimate(spec: RunSpec) -> tuple[tuple[int, ...] | None, int | None]:
     setup = spec.setup
     if info := DATASETS.get(setup.benchmark.dataset):
-        classes, images = info.classes, info.train_count
+        classes, images = info.labels, info.train_count
     elif setup.located_data is not None:
-        classes, images = len(setup.dataset.class_names), None
+        classes, images = len(setup.dataset.label_names), None
     else:
         return None, None
     split = setup.benchmark.split(classes, spec.seed)

@@ -59,7 +59,7 @@ def inherit(method: Method, folder: Path, classes: int, device: torch.device, *,
     try:
         saved = load_tree(path)
     except (OSError, SafetensorError, KeyError, ValueError) as error:
-        raise RunError(f"Cannot read {path} ({error}). Delete it to train stage A again.") from None
+        raise RunError(f"Cannot read {path} ({error}). Delete it to train that stage again.") from None
     for name, part in method.named_children():
         prefix, own = f"{name}.", part.state_dict()
         values, trainable = (

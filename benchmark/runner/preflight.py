@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from clbench.backbones.locate import locate_backbone
-from clbench.data.locate import locate_dataset
 from clbench.errors import InputError, MissingError, Problems, unknown_name
 from clbench.learning.frozen import Frozen
 from clbench.learning.method import Method, Need
@@ -19,6 +18,7 @@ from clbench.plugins.registry import methods as registered_methods
 from clbench.protocol.access import Sees, StartsFrom
 from clbench.protocol.settings import Recipe, Settings, flatten, setting_fields, yielding_keys
 from clbench.runner.advice import BATCHNORM_ADVICE, is_lone_batchnorm
+from clbench.runner.benchmark_data import locate_data, require_suitable
 from clbench.runner.loop import build_method
 from clbench.runner.pretraining_setup import PretrainingSetup
 from clbench.runner.setup import Setup
@@ -37,11 +37,16 @@ def find_backbones(setups: Sequence[Setup], problems: Problems, *, download: boo
 
 
 def find_data(setup: Setup, root: Path, others: Sequence[Setup], *, download: bool) -> None:
-    name = setup.benchmark.dataset
-    found = (other.located_data for other in (setup, *others) if other.benchmark.dataset == name)
-    setup.located_data = next(filter(None, found), None) or locate_dataset(name, root, download=download)
+    found = (other.located_data for other in (setup, *others) if _data_key(other) == _data_key(setup))
+    dataset = next(filter(None, found), None) or locate_data(setup.benchmark, root, download=download)
+    require_suitable(dataset, setup.benchmark)
+    setup.located_data = dataset
     for deviation in setup.dataset.deviations():
         setup.mark_custom(deviation)
+
+
+def _data_key(setup: Setup) -> object:
+    return setup.benchmark.dataset, setup.benchmark.sequence, setup.scenario.by_domain
 
 
 def without_missing_data(setups: Sequence[Setup], root: Path, problems: Problems) -> list[Setup]:
@@ -80,9 +85,18 @@ def check_scenario(setup: Setup, methods: Sequence[LoadedMethod], problems: Prob
                 f"{name} is continual pretraining, and {method.name} does not train to a budget of images. "
                 "Choose a strategy from `clbench list methods`, or write one: see docs/pretraining.md."
             )
+        elif setup.scenario.by_domain and not can_learn_domains(method.cls):
+            problems.append(
+                f"{name} brings new images of known classes, and {method.name} has no way to merge them with "
+                "what it has learnt (`merges_classes`). Choose another method, such as slca or ncm."
+            )
     if isinstance(setup, PretrainingSetup):
         with problems.gathering():
             _check_stage_methods(setup, methods)
+
+
+def can_learn_domains(method: type[Method]) -> bool:
+    return method.merges_classes or method.sees == Sees.ALL
 
 
 def _check_stage_methods(setup: PretrainingSetup, strategies: Sequence[LoadedMethod]) -> None:
@@ -141,12 +155,12 @@ def check_recipe_keys(setup: Setup, methods: Sequence[LoadedMethod], problems: P
 
 
 def check_out_is_apart(setup: Setup, out: Path, problems: Problems) -> None:
-    data = Path(setup.benchmark.dataset)
-    if data.is_absolute() and out.resolve().is_relative_to(data.resolve()):
-        problems.append(
-            f"The results would go into {data}, where the next run would take them for a class. "
-            f"Give --out a folder outside it, such as {data.resolve().parent / 'runs'}."
-        )
+    for data in map(Path, setup.benchmark.datasets):
+        if data.is_absolute() and out.resolve().is_relative_to(data.resolve()):
+            problems.append(
+                f"The results would go into {data}, where the next run would take them for a class. "
+                f"Give --out a folder outside it, such as {data.resolve().parent / 'runs'}."
+            )
 
 
 def check_needs(setups: Sequence[Setup], methods: Sequence[LoadedMethod], problems: Problems) -> None:

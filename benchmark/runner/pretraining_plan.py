@@ -37,10 +37,13 @@ def pretraining_specs(
         )
         parent: RunSpec | SuppliedParent | None = setup.supplied_stage_a if continues else None
         if continues and not setup.stage_a_name:
-            own = _stage_a(setup, configuration.plain(), seed, out)
+            own = _stage_a(setup.by_stage[0], configuration.plain(), seed, out)
             parent = first_stages.setdefault(fingerprint(own.configuration.plain()), own)
-        budgets = sorted(set(setup.stages.budgets))
-        stages += [StageSpec(setup, method, configuration, seed, out, parent, budget) for budget in budgets]
+        for budget in sorted(set(setup.stages.budgets)):
+            previous = parent
+            for of_stage in setup.by_stage:
+                stages.append(StageSpec(of_stage, method, configuration, seed, out, previous, budget))
+                previous = stages[-1] if continues else None
     prober = load_method(setup.stages.probe.method)
     return [spec for stage in [*first_stages.values(), *stages] for spec in (stage, *_probes(stage, prober))]
 

@@ -1,9 +1,11 @@
 """A continual-pretraining benchmark as the user asked for it, with its probes."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
+from clbench.data.joined import JoinedDataset
 from clbench.errors import InputError
 from clbench.plugins.loader import LoadedMethod
 from clbench.protocol.configuration import Configuration, differences
@@ -22,11 +24,24 @@ class PretrainingSetup(Setup):
     or probes reuse all that is trained."""
     stage_a_name: str | None = None
     supplied_stage_a: SuppliedParent | None = field(default=None, repr=False)
+    is_last: bool = True
 
     @property
     def own_stages(self) -> Stages:
         assert self.benchmark.stages is not None
         return self.benchmark.stages
+
+    @cached_property
+    def by_stage(self) -> list["PretrainingSetup"]:
+        """One for each stage after the first. The last is this one."""
+        data, earlier = self.located_data, []
+        for number in range(2, len(self.benchmark.sequence)):
+            so_far = JoinedDataset.of(data.parts[:number]) if isinstance(data, JoinedDataset) else None
+            benchmark = self.benchmark.up_to_stage(number)
+            earlier.append(
+                replace(self, benchmark=benchmark, located_data=so_far, is_last=False, _streams={})
+            )
+        return [*earlier, self]
 
     def configure(self, method: LoadedMethod, settings: Mapping[str, Any]) -> Configuration:
         if "epochs" in settings:

@@ -27,7 +27,10 @@ class StageSpec(RunSpec):
 
     @property
     def name(self) -> str:
-        return "stage A" if self.is_stage_a else f"{self.method.name} for {self.given_budget:,} images"
+        if self.is_stage_a:
+            return "stage A"
+        number = len(self.setup.benchmark.sequence)
+        return f"{self.method.name} for {self.given_budget:,} images" + f" in stage {number}" * bool(number)
 
     @property
     def epochs_of_a(self) -> int:
@@ -53,7 +56,8 @@ class StageSpec(RunSpec):
 
     @property
     def hands_on(self) -> list[str]:
-        return [BACKBONE_FILE, STATE_FILE] if self.is_stage_a else [BACKBONE_FILE]
+        is_continued = self.is_stage_a or (self.inherits and not self.setup.is_last)
+        return [BACKBONE_FILE, STATE_FILE] if is_continued else [BACKBONE_FILE]
 
     @property
     def probe_groups(self) -> dict[str, str]:
@@ -64,7 +68,8 @@ class StageSpec(RunSpec):
         data: Literal["A", "B", "A+B"] = _DATA.get(identity.sees) or "A+B"
         stage = Stage(is_stage_a=self.is_stage_a, budget=self.budget, data=data, stage_a=parent)
         config = {key: value for key, value in identity.config.items() if key != "epochs"}
-        return identity.model_copy(update={"stage": stage, "config": config})
+        names = [listed.name for listed in self.setup.benchmark.sequence]
+        return identity.model_copy(update={"stage": stage, "config": config, "stage_names": names})
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

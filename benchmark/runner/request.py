@@ -57,6 +57,7 @@ class RunRequest:
     keep_checkpoints: bool = False
     snapshot_seconds: float = SnapshotPolicy.seconds
     snapshot_steps: int | None = None
+    by_domain: bool = False
 
     def __post_init__(self) -> None:
         """Files and the environment are read now, so that a job that starts days later sees the same."""

@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from clbench.backbones.catalog import describe_backbone
+from clbench.data.locate import domains_of
 from clbench.errors import InputError, Problems, unknown_name
 from clbench.names import listed
 from clbench.plugins.loader import LoadedMethod, MethodName, load_method
+from clbench.progress import quiet
 from clbench.protocol.benchmark import Benchmark
 from clbench.protocol.registry import find_benchmark, find_suite, own_data_benchmark
 from clbench.protocol.settings import MAX_SEED, MAX_SEEDS, setting_fields
@@ -43,9 +45,19 @@ def _on_a_vit(benchmark: Benchmark) -> Benchmark:
 def _benchmarks(request: RunRequest) -> list[Benchmark]:
     if sum(bool(listed(choice)) for choice in (request.suite, request.benchmark, request.data)) != 1:
         raise InputError("Give exactly one of --suite, --benchmark and --data, as in --suite demo.")
+    if request.by_domain:
+        if request.data is None or request.tasks is not None:
+            raise InputError(
+                "--by-domain goes with --data, and makes one task of each domain. Give no --tasks."
+            )
+        with quiet():  # The run reads the data again, and reports on it then.
+            domains = domains_of(str(Path(request.data).expanduser().absolute()))
+        return [own_data_benchmark(Path(request.data), len(domains), by_domain=True)]
     if request.data is not None:
         if request.tasks is None:
-            raise InputError("--data needs --tasks: the number of tasks to split the classes into.")
+            raise InputError(
+                "--data needs --tasks: the number of tasks to split the classes into. For domains, give --by-domain."
+            )
         return [own_data_benchmark(Path(request.data), request.tasks)]
     if request.tasks is not None:
         raise InputError(

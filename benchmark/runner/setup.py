@@ -143,7 +143,7 @@ class Setup:
         return self._streams[seed]
 
     def _new_stream(self, seed: int) -> Stream:
-        split = self.benchmark.split(len(self.dataset.class_names), seed)
+        split = self.benchmark.split(len(self.dataset.label_names), seed)
         if self.first_tasks is not None:
             split = split.first(self.first_tasks)
         train, held_out = self._learnt_and_held_out
@@ -154,6 +154,14 @@ class Setup:
                 f"{self.dataset.location} has no training images of {self._names(empty)}. "
                 "Add some, or remove the class."
             )
+        if self.scenario.by_domain and (
+            lacking := [label for label in split.official(split.tasks[0]) if label in empty]
+        ):
+            raise InputError(
+                f"The first domain must have every class, but there are no training images of {self._names(lacking)}. "
+                "Add some, or start with another domain: --override domain_order=NAME,NAME."
+            )
+        self._require_every_task(split, seed, train, "training")
         self._require_every_task(split, seed, test, self.evaluated_on)
         validation = None if held_out is None else held_out.of_classes(split.class_order)
         return Stream(self.scenario, split, train, test, validation)
@@ -180,11 +188,12 @@ class Setup:
                 raise InputError(
                     f"With seed {seed}, task {number} of {self.benchmark.name} "
                     f"({self._names(split.official(classes))}) has no {purpose} images, so it "
-                    "cannot be scored. Add images, or use fewer tasks."
+                    f"cannot be {'learnt' if purpose == 'training' else 'scored'}. Add images, or use fewer tasks."
                 )
 
     def _names(self, labels: Sequence[int]) -> str:
-        return some_of([self.dataset.class_names[label] for label in labels])
+        names = self.dataset.label_names
+        return some_of([names[label] for label in labels])
 
 
 def with_probes(setups: Sequence[Setup]) -> list[Setup]:

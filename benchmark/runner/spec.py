@@ -93,7 +93,7 @@ class RunSpec:
 
     @property
     def class_count(self) -> int:
-        return len(self._whole_split.class_order)
+        return self.setup.scenario.class_count(self._whole_split)
 
     @property
     def task_count(self) -> int:
@@ -103,7 +103,7 @@ class RunSpec:
     @property
     def _whole_split(self) -> Split:
         """A search that ends after its first tasks still tells a method of all."""
-        return self.setup.benchmark.split(len(self.setup.dataset.class_names), self.seed)
+        return self.setup.benchmark.split(len(self.setup.dataset.label_names), self.seed)
 
     @property
     def classes_per_task(self) -> tuple[int, ...]:
@@ -119,7 +119,7 @@ class RunSpec:
     def class_names(self) -> list[str]:
         """Of the classes that it ends with, in the order of their logits."""
         labels = self.stream.split.official(range(self.tasks[-1].classes.stop))
-        return [self.setup.dataset.class_names[label] for label in labels]
+        return self.setup.dataset.classes_of(labels)
 
     @property
     def saves_model(self) -> bool:
@@ -263,7 +263,7 @@ class RunSpec:
         lacks_model = (
             self.saves_model and self.setup.requires_models and not is_whole(self.folder / MODEL_FILE)
         )
-        names = list(self.setup.dataset.class_names)
+        names = self.setup.dataset.label_names
         renamed = result and self.setup.dataset.is_own and result.class_names not in ([], names)
         return None if lacks_model or renamed else result
 

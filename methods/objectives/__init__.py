@@ -30,8 +30,13 @@ class Objective(nn.Module):
     def forward(
         self, backbone: Backbone, head: Callable[[Tensor], Tensor], batch: Batch, first_class: int = 0
     ) -> Tensor:
+        loss = self.of_labels(backbone, head, batch, first_class)
+        return loss if self.self_supervised is None else loss + self.self_supervised(backbone, batch)
+
+    def of_labels(
+        self, backbone: Backbone, head: Callable[[Tensor], Tensor], batch: Batch, first_class: int = 0
+    ) -> Tensor:
         """Cross-entropy covers the logits from `first_class` on."""
         with torch.set_grad_enabled(self.supervised and torch.is_grad_enabled()):
             features = backbone(batch.images)
-        loss = F.cross_entropy(head(features)[:, first_class:], batch.labels - first_class)
-        return loss if self.self_supervised is None else loss + self.self_supervised(backbone, batch)
+        return F.cross_entropy(head(features)[:, first_class:], batch.labels - first_class)

@@ -15,6 +15,8 @@ def byol_loss(online: list[Tensor], target: list[Tensor]) -> Tensor:
 
 
 class BYOL(Twins):
-    def forward(self, backbone: Backbone, batch: Batch) -> Tensor:
+    def forward(
+        self, backbone: Backbone, batch: Batch, projected: list[tuple[Tensor, Tensor]] | None = None
+    ) -> Tensor:
         view = View(area=(self.settings.min_area or MIN_AREA, 1.0))
-        return byol_loss(*self.embed_views(backbone, batch, [view, view], targets=2))
+        return byol_loss(*self.embed_views(backbone, batch, [view, view], targets=2, projected=projected))

@@ -43,17 +43,26 @@ class Twins(nn.Module):
         return replace(view, blur=blur * self.settings.blur, solarise=solarise)
 
     def embed_views(
-        self, backbone: Backbone, batch: Batch, views: list[View], targets: int
+        self,
+        backbone: Backbone,
+        batch: Batch,
+        views: list[View],
+        targets: int,
+        projected: list[tuple[Tensor, Tensor]] | None = None,
     ) -> tuple[list[Tensor], list[Tensor]]:
         """Unit vectors: the online network's of all views, and the target's of the first `targets`.
 
-        They cover the images of all processes, so that negatives do.
+        They cover the images of all processes, so that negatives do. `projected` is given each view's images
+        and their online projections.
         """
         self._follow(backbone, batch)
         online, target = [], []
         for number, view in enumerate(views):
             images = batch.view(self.colours(number, view), str(number))
-            online.append(F.normalize(self.predictor(self.projector(backbone(images))).float(), dim=1))
+            projection = self.projector(backbone(images))
+            online.append(F.normalize(self.predictor(projection).float(), dim=1))
+            if projected is not None:
+                projected.append((images, projection))
             if number < targets:
                 with torch.no_grad():
                     target.append(F.normalize(self.target(images).float(), dim=1))

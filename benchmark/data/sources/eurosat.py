@@ -7,7 +7,10 @@ from clbench.data.source import Source
 from clbench.data.subsets import chosen_from, held_out_portion, training_portion
 from clbench.data.web import WebFile, WebFiles, hub_address
 
-_CLASSES = "AnnualCrop Forest HerbaceousVegetation Highway Industrial Pasture PermanentCrop Residential River SeaLake"
+_CLASSES = (
+    *("AnnualCrop", "Forest", "HerbaceousVegetation", "Highway", "Industrial"),
+    *("Pasture", "PermanentCrop", "Residential", "River", "SeaLake"),
+)
 # The authors' archive, at the address and with the checksum that torchvision uses.
 _ARCHIVE = WebFile(
     f"{hub_address()}/datasets/torchgeo/eurosat/resolve/c877bcd43f099cd0196738f714544e355477f3fd/EuroSAT.zip",
@@ -17,7 +20,7 @@ _ARCHIVE = WebFile(
 
 _WHOLE = Source(
     name="eurosat",
-    classes=ClassList(tuple(_CLASSES.split()), numbered_from=()),
+    classes=ClassList(_CLASSES, numbered_from=()),
     folder_pattern="eurosat",
     layouts=(unsplit_class_folders,),
     bundles=(Bundle.of(_ARCHIVE.name), Bundle.of("EuroSAT_RGB.zip")),

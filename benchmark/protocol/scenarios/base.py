@@ -18,6 +18,8 @@ class Evaluation(NamedTuple):
 
     tasks: range
     logits: range
+    answers: range | None = None
+    """The places in the order of arrival that the logits stand for, if not their own."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,8 @@ class Scenario:
     """On how many of the benchmark's seeds the scratch reference runs; None for all."""
     needs_every_class: ClassVar[bool] = True
     """Whether each class must have training images."""
+    by_domain: ClassVar[bool] = False
+    """Whether the tasks are the domains of the data set."""
 
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):
@@ -69,6 +73,14 @@ class Scenario:
     def task_sizes(self, classes: int, tasks: int) -> tuple[int, ...]:
         """How many new classes each task brings, where the benchmark does not list that."""
         return task_sizes(classes, tasks)
+
+    def class_count(self, split: Split) -> int:
+        """How many logits a method ends with."""
+        return len(split.class_order)
+
+    def method_labels(self, split: Split, labels: np.ndarray) -> np.ndarray:
+        """Official labels as a method knows them."""
+        return split.arrival(labels)
 
     def task_of(self, split: Split, labels: np.ndarray) -> np.ndarray:
         """The task of each image, from the official labels of a training or test set in canonical order."""
