@@ -66,7 +66,7 @@ def _differences(claimed: Result, again: Result, tolerance: float) -> list[str]:
 
 def _role(result: Result, results: Mapping[str, Result]) -> object:
     """What tells apart the runs of one command, whatever their ids."""
-    stage = result.stage and (result.stage.is_stage_a, result.stage.budget)
+    stage = result.stage and (result.stage_number, result.stage.budget)
     return result.benchmark, result.seed, stage, result.probe_of and _role(results[result.probe_of], results)
 
 

@@ -36,6 +36,11 @@ BACKBONES: Mapping[str, BackboneInfo] = {
     "vit-b16-in21k-orig": _timm(
         "vit_base_patch16_224.orig_in21k", "supervised", "ViT-B/16, ImageNet-21k: L2P's and DualPrompt's"
     ),
+    "vit-b16-in21k-in1k": _timm(
+        "vit_base_patch16_224.augreg_in21k_ft_in1k",
+        "supervised",
+        "ViT-B/16, ImageNet-21k then 1k: S-Prompts' weights",
+    ),
     "vit-b16-deit": _timm("deit_base_patch16_224.fb_in1k", "supervised", "ViT-B/16, DeiT on ImageNet-1k"),
     "vit-b16-mae": _timm("vit_base_patch16_224.mae", "self-supervised", "ViT-B/16, MAE on ImageNet-1k"),
     **_published(

@@ -56,7 +56,8 @@ def _benchmarks(request: RunRequest) -> list[Benchmark]:
     if request.data is not None:
         if request.tasks is None:
             raise InputError(
-                "--data needs --tasks: the number of tasks to split the classes into. For domains, give --by-domain."
+                "--data needs --tasks: the number of tasks to split the classes into. "
+                "For domains, give --by-domain."
             )
         return [own_data_benchmark(Path(request.data), request.tasks)]
     if request.tasks is not None:

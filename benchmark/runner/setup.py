@@ -158,8 +158,9 @@ class Setup:
             lacking := [label for label in split.official(split.tasks[0]) if label in empty]
         ):
             raise InputError(
-                f"The first domain must have every class, but there are no training images of {self._names(lacking)}. "
-                "Add some, or start with another domain: --override domain_order=NAME,NAME."
+                f"The first domain must have every class, but there are no training images of "
+                f"{self._names(lacking)}. Add some, or start with another domain: "
+                "--override domain_order=NAME,NAME."
             )
         self._require_every_task(split, seed, train, "training")
         self._require_every_task(split, seed, test, self.evaluated_on)
@@ -188,7 +189,8 @@ class Setup:
                 raise InputError(
                     f"With seed {seed}, task {number} of {self.benchmark.name} "
                     f"({self._names(split.official(classes))}) has no {purpose} images, so it "
-                    f"cannot be {'learnt' if purpose == 'training' else 'scored'}. Add images, or use fewer tasks."
+                    f"cannot be {'learnt' if purpose == 'training' else 'scored'}. "
+                    "Add images, or use fewer tasks."
                 )
 
     def _names(self, labels: Sequence[int]) -> str:
