@@ -22,22 +22,30 @@ def flat_rows(results: Sequence[Result], *, per_seed: bool = False) -> list[dict
     for ranking in rankings:
         entries += [(entry, entry.unranked_because or "ranked") for entry in ranking.entries]
         entries += [(ranking.reference, "reference")] if ranking.reference else []
-    for point in (point for comparison in compare_strategies(results) for point in comparison.points):
-        entries.append((point.as_row(), "pretraining"))
+    for comparison in compare_strategies(results):
+        stage = f", stage {len(names)}" if (names := comparison.example.stage_names) else ""
+        for point in comparison.points:
+            row = point.as_row()
+            entries.append(
+                (replace(row, label=row.label + stage * (not point.stage.is_stage_a)), "pretraining")
+            )
+        entries += [(entry, "probe") for entry in comparison.probe_rows()]
     if per_seed:
         entries = [(replace(entry, runs=(run,)), role) for entry, role in entries for run in entry.runs]
     keys = dict.fromkeys(key for varied in varied_settings(rankings).values() for key in varied)
     rows = []
     for entry, role in entries:
-        run, row = entry.runs[0], _row(entry, role)
-        row |= {"seed": run.seed, "run": run.id} if per_seed else {}
-        rows.append(row | {f"setting.{key}" if key in row else key: run.config.get(key) for key in keys})
+        run, values = entry.runs[0], _row(entry, role)
+        values |= {"seed": run.seed, "run": run.id} if per_seed else {}
+        rows.append(
+            values | {f"setting.{key}" if key in values else key: run.config.get(key) for key in keys}
+        )
     return rows
 
 
 def flat_table(results: Sequence[Result]) -> Table:
     def text(value: object) -> str:
-        return "" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
+        return "" if value is None else f"{value:.10g}" if isinstance(value, float) else str(value)
 
     return Table.of(
         ALL_RESULTS, ({key: text(value) for key, value in row.items()} for row in flat_rows(results)), _TEXT
@@ -55,7 +63,7 @@ def _row(entry: Entry, role: str) -> dict[str, Any]:
         "role": role,
         "relative": entry.relative,
         "accuracy": entry.accuracy,
-        "ci95": interval(list(entry.by_seed.values())).margin,
+        "ci95": interval([run.score for run in entry.runs]).margin,
         "scratch": entry.scratch,
         **{name: value and value[0] for name, value in metrics.items()},
         "seeds": " ".join(map(str, entry.seeds)),

@@ -7,6 +7,7 @@ from clbench.errors import unknown_name
 from clbench.protocol.scenarios.base import SCENARIOS
 from clbench.results.metrics import forgetting_from_best, relative_score
 from clbench.results.ranking import Entry, mean_and_deviation
+from clbench.results.rounding import rounded
 from clbench.results.schema import Metrics, Result
 
 
@@ -29,7 +30,7 @@ class Measure:
         mean, deviation = found
         if self.unit is not None:
             return {"s": duration(mean), "": f"{mean:,.0f}"}.get(self.unit) or scaled(mean, self.unit)
-        return f"{mean:z.1f}" + ("" if deviation is None else f" ± {deviation:.1f}")
+        return rounded(mean) + ("" if deviation is None else f" ± {rounded(deviation)}")
 
 
 def _relative(run: Result, entry: Entry) -> float | None:
@@ -49,7 +50,7 @@ def _metric(name: str) -> Measure:
 
 COSTS = {
     "flops": Measure("Training compute", lambda run, _: run.cost.flops, True, "FLOP"),
-    "seconds": Measure("Time", lambda run, _: run.cost.seconds, True, "s"),
+    "seconds": Measure("Time", lambda run, entry: entry.first_seconds(run), True, "s"),
     "added_bytes": Measure("Added state", lambda run, entry: entry.added_bytes(run), True, "B"),
     "prediction_flops": Measure("One prediction", lambda run, _: run.flops_of_a_prediction, True, "FLOP"),
     "memory_images": Measure("Stored images", lambda run, _: run.cost.memory_images, True, ""),

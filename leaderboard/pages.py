@@ -1,34 +1,59 @@
 """Writes pages and the files they need, so that they work from disk with no network."""
 
+import filecmp
+import shutil
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import cache
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
 
 from filelock import FileLock
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from clbench.files import atomic_path, remove_leftovers, write_text
-from clbench.leaderboard.export import FORMATS
-from clbench.leaderboard.table import Table, page_of
+from clbench.leaderboard.export import FORMATS, for_file
+from clbench.leaderboard.table import Table, page_of, tables_in
+from clbench.results.rounding import rounded
+from clbench.toml_files import read_toml
 
 _TEMPLATE_FOLDER = Path(__file__).parent / "templates"
-_ASSETS = ("style.css", "site.js")
+_ASSETS = ("style.css", "plots.js", "tables.js", "site.js")
+MANUAL = "manual/index.html"
 _LIST_OF_PAGES = ".pages"
 
 
-def _downloads(table: Table) -> list[tuple[str, str, str]]:
-    return [
-        (
-            kind.title,
-            f"{table.name}.{kind.suffix}",
-            "data:text/plain;charset=utf-8," + quote(kind.render(table)),
-        )
-        for kind in FORMATS.values()
-    ]
+@cache
+def _terms() -> dict[str, str]:
+    return read_toml(_TEMPLATE_FOLDER / "terms.toml")
+
+
+def meanings_of(table: Table) -> dict[str, str]:
+    known = _terms() | dict(table.meanings)
+    return {column: known[column] for column in table.columns if column in known}
+
+
+def _glossary(content: Mapping[str, Any]) -> list[tuple[str, str]]:
+    """The headings of a page's tables. Those that mean the same share a line."""
+    headings: dict[str, dict[str, None]] = defaultdict(dict)
+    for table in tables_in(dict(content)):
+        for heading, meaning in meanings_of(table).items():
+            headings[meaning][heading] = None
+    return [("; ".join(alike), meaning) for meaning, alike in headings.items()]
+
+
+def _downloads(table: Table) -> dict[str, Any]:
+    found = {}
+    for name, kind in FORMATS.items():
+        parts = kind.parts(table)
+        mark = for_file(parts.joined(), name).removesuffix(parts.joined())
+        found[kind.title] = parts._replace(head=mark + parts.head)._asdict() | {
+            "file": f"{table.name}.{kind.suffix}"
+        }
+    return found
 
 
 _TEMPLATES = Environment(
@@ -38,25 +63,38 @@ _TEMPLATES = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_TEMPLATES.globals |= {"page_of": page_of, "downloads": _downloads}
+_TEMPLATES.globals |= {"page_of": page_of, "downloads": _downloads, "meanings_of": meanings_of}
+_TEMPLATES.filters["rounded"] = rounded
 
 
 def write_page(path: Path, template: str, **content: Any) -> Path:
     with _writing(path.parent) as plotly:
-        _write(path, template, plotly, content)
+        _write(path, template, {"plotly": plotly}, content)
     return path
 
 
-def write_pages(folder: Path, pages: Mapping[str, tuple[str, dict[str, Any]]]) -> None:
-    """Pages that an earlier call wrote and this one does not are removed. No other file is."""
+def write_pages(
+    folder: Path,
+    pages: Mapping[str, tuple[str, dict[str, Any]]],
+    files: Mapping[str, Path] | None = None,
+    repository: str = "",
+) -> None:
+    """`files` are copied in. What an earlier call wrote and this one does not is removed, and nothing else is."""
     with _writing(folder) as plotly:
+        shared = {"plotly": plotly, "repository": repository, "manual": MANUAL * (folder / MANUAL).is_file()}
         for name, (template, content) in pages.items():
-            _write(folder / name, template, plotly, content)
+            _write(folder / name, template, shared, content)
+        for name, source in (files or {}).items():
+            if not ((folder / name).is_file() and filecmp.cmp(source, folder / name, shallow=False)):
+                with atomic_path(folder / name, durable=False) as temporary:
+                    shutil.copyfile(source, temporary)
+        written = [*pages, *(files or {})]
         with suppress(OSError, ValueError):
-            earlier = set((folder / _LIST_OF_PAGES).read_text(encoding="utf-8").split())
-            for stale in (path for path in folder.glob("*.html") if path.name in earlier - pages.keys()):
-                stale.unlink()
-        write_text(folder / _LIST_OF_PAGES, "\n".join(pages), durable=False)
+            stale = set((folder / _LIST_OF_PAGES).read_text(encoding="utf-8").split()) - set(written)
+            for path in [*folder.glob("*.html"), *folder.glob("files/*")]:
+                if path.relative_to(folder).as_posix() in stale:
+                    path.unlink()
+        write_text(folder / _LIST_OF_PAGES, "\n".join(written), durable=False)
 
 
 @contextmanager
@@ -68,8 +106,16 @@ def _writing(folder: Path) -> Iterator[str]:
         yield _write_assets(folder)
 
 
-def _write(path: Path, template: str, plotly: str, content: Mapping[str, Any]) -> None:
-    write_text(path, _TEMPLATES.get_template(template).render(plotly=plotly, **content), durable=False)
+def _write(path: Path, template: str, shared: Mapping[str, str], content: Mapping[str, Any]) -> None:
+    given = {
+        "repository": "",
+        "manual": "",
+        "notices": [],
+        "glossary": _glossary(content),
+        **shared,
+        **content,
+    }
+    write_text(path, _TEMPLATES.get_template(template).render(given), durable=False)
 
 
 def _write_assets(folder: Path) -> str:

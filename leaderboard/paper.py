@@ -59,7 +59,15 @@ def paper_table(rankings: Sequence[Ranking], columns: Sequence[str] = (), name: 
         f"{heading} {measure.title}".strip() for heading, (_, measure) in zip(headings, shown, strict=True)
     ]
     caption = _caption(groups, backbones, entries, is_ablation=bool(keys))
-    return Table(name, left + titles, rows, frozenset(left), caption, [""] * len(left) + headings)
+    return Table(
+        name,
+        left + titles,
+        rows,
+        frozenset(left),
+        caption,
+        [""] * len(left) + headings,
+        meanings=dict.fromkeys(keys, "A setting in which the rows differ."),
+    )
 
 
 def _group(ranking: Ranking) -> str:

@@ -19,6 +19,7 @@ def pretraining_section(comparison: Comparison, name: str) -> dict[str, Any]:
         "plots": {
             title: _plot(comparison, partial(Point.accuracy, part=part), "Accuracy (%)")
             for title, part in tables.PARTS.items()
+            if _has_budgets_to_plot(comparison)
         },
         "measurements": [
             _measurement(comparison, measured_by, f"{name}-probes-{number}")
@@ -48,7 +49,11 @@ def _measurement(comparison: Comparison, measured_by: str, table_name: str) -> d
             name: _plot(comparison, partial(_relative, measured_by, name), "Relative to scratch (%)")
             for name in names
         }
-        return {name: figure for name, figure in found.items() if figure["data"]}
+        return {
+            name: figure
+            for name, figure in found.items()
+            if figure["data"] and _has_budgets_to_plot(comparison)
+        }
 
     return {
         "name": measured_by,
@@ -58,6 +63,12 @@ def _measurement(comparison: Comparison, measured_by: str, table_name: str) -> d
         "group_plots": plots(group_names(comparison.example.probe_groups)),
         "task_plots": plots(comparison.tasks(measured_by)),
     }
+
+
+def _has_budgets_to_plot(comparison: Comparison) -> bool:
+    """A sequence of stages at one budget has plots of its own."""
+    budgets = {point.stage.budget for point in comparison.points if not point.stage.is_stage_a}
+    return len(budgets) > 1 or not comparison.example.stage_names
 
 
 def _relative(measured_by: str, name: str, point: Point) -> float | None:

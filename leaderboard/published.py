@@ -6,12 +6,15 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from clbench.leaderboard.table import GAP, Cell, Row, Table
+from clbench.leaderboard.table import GAP, Cell, Row, Table, page_of
 from clbench.results.ranking import Entry, Ranking, describe_settings, label_of
+from clbench.results.rounding import rounded, signed
 from clbench.toml_files import read_toml
 
 _FOLDER = Path(__file__).parent / "papers"
 _EXTRA_COLUMNS = {"Inc-Acc": "inc_acc", "Learning": "learning_acc", "Forgetting": "forgetting"}
+
+_SPREAD = "Accuracies are as printed, and ± is the paper's own spread over its runs."
 
 Figure = dict[str, str]
 
@@ -57,7 +60,7 @@ def benchmark_table(name: str, found: Sequence[Figure]) -> Table:
         | {"Note": figure["note"]}
         for figure in found
     ]
-    return Table.of(f"published-{name}", rows, ["Row", "Backbone", "Note"])
+    return Table.of(f"published-{name}", rows, ["Row", "Backbone", "Note"], footnote=_SPREAD)
 
 
 def suite_table(name: str, benchmarks: Sequence[str], found: Sequence[Figure]) -> Table:
@@ -67,8 +70,29 @@ def suite_table(name: str, benchmarks: Sequence[str], found: Sequence[Figure]) -
     for figure in main:
         line = lines.setdefault((figure["row"], figure["backbone"] or GAP), dict.fromkeys(benchmarks, GAP))
         line[figure["benchmark"]] = _printed(figure["accuracy"], figure["spread"])
+    meanings = dict.fromkeys(benchmarks, "The accuracy on that benchmark.")
     rows = [{"Row": row, "Backbone": backbone, **line} for (row, backbone), line in lines.items()]
-    return Table.of(f"published-{name}", rows, ["Row", "Backbone"])
+    return Table.of(f"published-{name}", rows, ["Row", "Backbone"], footnote=_SPREAD, meanings=meanings)
+
+
+def method_table(method: str) -> Table | None:
+    """Its figures in the main tables of the papers."""
+    found = [figure for figure in figures() if figure["method"] == method]
+    once = {(figure["benchmark"], figure["backbone"]): figure for figure in reversed(found)}
+    rows = [
+        {
+            "Benchmark": Cell(figure["benchmark"], page=page_of("benchmark", figure["benchmark"])),
+            "Backbone": Cell(figure["backbone"] or GAP),
+            "Accuracy": Cell(_printed(figure["accuracy"], figure["spread"])),
+            "Source": Cell(f"{papers()[figure['paper']]['cite']}, Table {figure['table']}"),
+        }
+        for figure in reversed(once.values())
+    ]
+    return (
+        Table.of(f"published-for-{method}", rows, ["Benchmark", "Backbone", "Source"], footnote=_SPREAD)
+        if rows
+        else None
+    )
 
 
 def table_notes(found: Sequence[Figure]) -> list[str]:
@@ -86,9 +110,9 @@ def comparison(name: str, rankings: Sequence[Ranking]) -> tuple[Table, list[str]
                 cells = [
                     Cell(entry.label),
                     Cell(entry.runs[0].backbone),
-                    Cell(f"{entry.accuracy:.1f}"),
+                    Cell(rounded(entry.accuracy)),
                     Cell(figure["accuracy"]),
-                    Cell(f"{difference:+.1f}"),
+                    Cell(signed(difference)),
                     Cell(f"Table {figure['table']}: {figure['row']}"),
                     Cell(" ".join(_differences(entry, figure, paper))),
                 ]
@@ -120,7 +144,7 @@ def _match(entry: Entry) -> Figure | None:
             figure["method"] == exact,
             figure["backbone"] == run.backbone,
             not figure["note"],
-            figure["backbone"].endswith("in1k"),
+            figure["backbone"].endswith(("in1k", "supervised weights")),
         ),
         default=None,
     )

@@ -7,12 +7,14 @@ from typing import Any
 import numpy as np
 
 from clbench.data.classes import ClassList
-from clbench.leaderboard.table import Table
-from clbench.leaderboard.tables import as_range
+from clbench.leaderboard.cells import as_range
+from clbench.leaderboard.entry_page import files_of
+from clbench.leaderboard.table import Table, page_of
 from clbench.protocol.benchmark import Benchmark
 from clbench.protocol.stream import NOT_SEEN
 from clbench.results.mistakes import read_mistakes
 from clbench.results.ranking import describe_settings, label_of
+from clbench.results.rounding import rounded
 from clbench.results.schema import Result
 from clbench.results.store import MODEL_FILE, PREDICTIONS_FILE, is_whole, read_predictions
 
@@ -22,6 +24,10 @@ MAX_PAIRS = 10
 def has_page(run: Result) -> bool:
     folder = run.origin.folder
     return run.status == "complete" and not run.stage and bool(folder and is_whole(folder / PREDICTIONS_FILE))
+
+
+def run_link(run: Result) -> str:
+    return page_of("run", run.id) * has_page(run)
 
 
 def run_page(run: Result, registered: Mapping[str, Benchmark]) -> dict[str, Any]:
@@ -40,7 +46,7 @@ def run_page(run: Result, registered: Mapping[str, Benchmark]) -> dict[str, Any]
         {
             "Class": name(label),
             "Task": str(task_of.get(label, "")),
-            "Accuracy": f"{accuracies[label]:.1f}",
+            "Accuracy": rounded(accuracies[label]),
             "Test images": str(totals[label]),
             "95% range": as_range(accuracies[label], totals[label]),
         }
@@ -48,7 +54,12 @@ def run_page(run: Result, registered: Mapping[str, Benchmark]) -> dict[str, Any]
     ]
     confusions = Counter(map(tuple, np.column_stack([labels, predicted])[labels != predicted].tolist()))
     pairs = [
-        {"Class": name(label), "Taken for": name(guess), "Images": str(count), "Of": str(totals[label])}
+        {
+            "Class": name(label),
+            "Taken for": name(guess),
+            "Mistakes": str(count),
+            "Test images": str(totals[label]),
+        }
         for (label, guess), count in confusions.most_common(MAX_PAIRS)
     ]
     is_local = not run.origin.entry
@@ -58,6 +69,8 @@ def run_page(run: Result, registered: Mapping[str, Benchmark]) -> dict[str, Any]
         "overrides": describe_settings(run.overrides),
         "images": len(labels),
         "range": as_range(run.score, max(1, len(labels))),
+        "files": files_of(run),
+        "folder": "/".join(run.origin.folder.parts[-4:]),
         "has_model": is_local and (run.origin.folder / MODEL_FILE).is_file(),
         "classes": Table.of(f"classes-{run.id}", classes, ["Class"]),
         "pairs": Table.of(f"confusions-{run.id}", pairs, ["Class", "Taken for"]),

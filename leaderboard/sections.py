@@ -1,44 +1,91 @@
-"""What the pages show of a ranking, of a suite's standings, and of one method's row."""
+"""What the pages show of a ranking and of a suite's standings.
+
+Each comes in a view for every choice of the Replay filter, so that ranks, gaps and verdict follow that choice.
+"""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from itertools import combinations, islice
 from typing import Any
 
 from clbench.leaderboard import plots, tables
 from clbench.leaderboard.measures import COSTS
 from clbench.leaderboard.paper import paper_table
-from clbench.leaderboard.run_page import has_page
-from clbench.leaderboard.table import Cell, Row, Table, page_of
+from clbench.leaderboard.table import Table
 from clbench.protocol.scenarios.base import SCENARIOS
-from clbench.results.ranking import Entry, Ranking, describe_settings, settings_in_use
-from clbench.results.schema import Result, TuningLog
+from clbench.results.gaps import Gaps, Rival, describe
+from clbench.results.ranking import Entry, Ranking
 from clbench.results.standings import Standings
+
+LEADERS = 3
+MAX_PAIRS = 400
+"""Enough for all pairs of 28 rows. In a longer table, only the best rows are compared with the others."""
+
+_COST_PLOTS = {
+    "Accuracy against compute": ("flops", "FLOPs of learning"),
+    "Accuracy against added state": ("added_bytes", "Bytes kept besides the backbone"),
+    "Accuracy against the cost of a prediction": ("prediction_flops", "FLOPs for one image"),
+}
+_REPLAY = {"no": (False, "without-replay"), "yes": (True, "with-replay")}
 
 Section = dict[str, Any]
 
 
-def ranking_section(ranking: Ranking, name: str) -> Section:
-    run, accuracy = ranking.example, f"{next(iter(SCENARIOS[ranking.example.scenario].columns))} (%)"
-    rivals, references = _rivals_and_references(ranking)
+def ranking_section(ranking: Ranking, name: str, gaps: Gaps) -> Section:
+    def view(is_shown: Callable[[Entry], bool], table_name: str) -> Section:
+        shown = ranking.only(is_shown)
+        return {
+            "table": tables.ranking_table(shown, table_name, gaps),
+            "notes": tables.ranking_notes(shown, gaps),
+            "domains": tables.domain_table(shown, f"{table_name}-domains"),
+            "leaders": [entry.label for entry in shown.ranked[:LEADERS]],
+        }
 
-    def against(cost: str, title: str) -> plots.Figure:
-        amounts = ((entry, COSTS[cost].of(entry)) for entry in [*rivals, *references])
-        points = {entry.label: (amount[0], entry.accuracy) for entry, amount in amounts if amount}
-        return plots.points_by_cost(points, title, accuracy)
-
+    rivals = {entry.label: [entry] for entry in ranking.entries if not entry.is_bound}
+    is_probe = ranking.example.kind == "probe"
     return {
-        "run": run,
+        "name": name,
+        "run": ranking.example,
         "overrides": ranking.overrides,
-        "table": tables.ranking_table(ranking, name),
-        "notes": tables.ranking_notes(ranking),
-        "references": _references(ranking),
-        "curves": None if run.kind == "probe" else _curves(ranking),
-        "costs": {
-            "Accuracy against compute": against("flops", "FLOPs of learning"),
-            "Accuracy against added state": against("added_bytes", "Bytes kept besides the backbone"),
-            "Accuracy against the cost of a prediction": against("prediction_flops", "FLOPs for one image"),
+        "views": _views(view, name, rivals),
+        "pairs": _pairs(rivals, gaps),
+        "references": [] if is_probe else _references(ranking),
+        "curves": {} if is_probe else {"Accuracy after each task": _curves(ranking, rivals)},
+        "costs": {title: _by_cost(ranking, list(rivals), *axis) for title, axis in _COST_PLOTS.items()},
+        "benchmarks": [],
+    }
+
+
+def standings_section(standings: Standings, name: str, gaps: Gaps) -> Section:
+    only = standings.example if len(standings.benchmarks) == 1 else None
+
+    def view(is_shown: Callable[[Entry], bool], table_name: str) -> Section:
+        shown = replace(standings, rows=[row for row in standings.rows if is_shown(row.present[0])])
+        return {
+            "table": tables.standings_table(shown, table_name, gaps),
+            "notes": tables.standings_notes(shown, gaps),
+            "domains": only and tables.domain_table(only.only(is_shown), f"{table_name}-domains"),
+            "leaders": [row.label for row in shown.ranked[:LEADERS]],
+        }
+
+    rivals = {row.label: row.present for row in standings.rows if not row.present[0].is_bound}
+    in_order = [standings.rankings[key] for key in standings.benchmarks if key in standings.rankings]
+    return {
+        "name": name,
+        "run": standings.example.example,
+        "overrides": standings.example.overrides,
+        "views": _views(view, name, rivals),
+        "pairs": _pairs(
+            {key: rival for key, rival in rivals.items() if len(rival) == len(standings.benchmarks)}, gaps
+        ),
+        "references": _references(only) if only else [],
+        "curves": {
+            "Accuracy after each task" + f" on {found.example.benchmark}" * (not only): _curves(found, rivals)
+            for found in in_order
         },
+        "costs": {},
+        "benchmarks": [found.example.benchmark for found in in_order],
     }
 
 
@@ -62,85 +109,67 @@ def backbone_table(rankings: Sequence[Ranking], name: str) -> Table | None:
     return paper_table(shared, name=name) if shared else None
 
 
-def standings_section(standings: Standings, name: str) -> Section:
-    only = standings.example if len(standings.benchmarks) == 1 else None
-    return {
-        "run": standings.example.example,
-        "overrides": standings.example.overrides,
-        "table": tables.standings_table(standings, name),
-        "notes": tables.standings_notes(standings),
-        "references": _references(only) if only else [],
-        "benchmarks": list(standings.rankings),
-        "curves": _curves(only) if only else None,
-    }
+def _views(
+    view: Callable[[Callable[[Entry], bool], str], Section], name: str, rivals: Mapping[str, Rival]
+) -> list[Section]:
+    """Each lists the filter's `choices` for which it stands. Bounds belong to all."""
+    whole = view(lambda _: True, name) | {"choices": ["all"]}
+    views, kinds = [whole], {rival[0].replays for rival in rivals.values()}
+    for choice, (replays, suffix) in _REPLAY.items():
+        if kinds <= {replays}:
+            whole["choices"].append(choice)
+        elif replays in kinds:
+            views.append(view(_with_bounds(replays), f"{name}-{suffix}") | {"choices": [choice]})
+    return views
 
 
-def _rivals_and_references(ranking: Ranking) -> tuple[list[Entry], list[Entry]]:
-    joint = ranking.joint
-    return [entry for entry in ranking.entries if entry is not joint], list(
-        filter(None, [ranking.reference, joint])
-    )
+def _with_bounds(replays: bool) -> Callable[[Entry], bool]:
+    return lambda entry: entry.is_bound or entry.replays == replays
 
 
-def _curves(ranking: Ranking) -> plots.Figure:
-    rivals, references = _rivals_and_references(ranking)
-    seen = "tasks" if SCENARIOS[ranking.example.scenario].score == "avg_acc" else "classes"
-    return plots.lines_over_tasks(
-        {entry.label: entry.curve for entry in rivals},
-        f"Accuracy on the seen {seen} (%)",
-        dashed={f"{entry.label} (reference)": entry.curve for entry in references},
-    )
-
-
-def _references(ranking: Ranking) -> list[tuple[str, str, Entry | None]]:
+def _pairs(rivals: Mapping[str, Rival], gaps: Gaps) -> list[tuple[str, str, str]]:
     return [
-        ("Scratch", "random weights, all data at once", ranking.reference),
-        ("Frozen", "declared fixed, without replay", ranking.frozen),
-        ("Joint", "these weights, all data at once", ranking.joint),
+        (first, second, describe(first, second, gaps.between(rivals[first], rivals[second])))
+        for first, second in islice(combinations(rivals, 2), MAX_PAIRS)
     ]
 
 
-def row_section(entry: Entry, name: str) -> Section:
-    run = entry.runs[0]
-    return {
-        "entry": entry,
-        "run": run,
-        "overrides": describe_settings(run.overrides),
-        "relative": tables.as_relative(entry.relative),
-        "table": _seed_table(entry, name),
-        "matrix": plots.accuracy_matrix(entry.matrix) if len(run.accuracy) > 1 else None,
-        "settings": settings_in_use(run.config),
-        "searches": [_search(log, f"{name}-search-{number}") for number, log in enumerate(run.tuning, 1)],
-    }
+def _bounds(ranking: Ranking) -> list[Entry]:
+    return [entry for entry in ranking.rows if entry.is_bound or entry is ranking.reference]
 
 
-def _seed_table(entry: Entry, name: str) -> Table:
-    table = Table.of(name, map(_seed_row, entry.runs), ["Hardware", "Run"])
-    links = [Cell(run.id, page=page_of("run", run.id) * has_page(run)) for run in entry.runs]
-    return replace(
-        table, rows=[Row([*row.cells[:-1], link]) for row, link in zip(table.rows, links, strict=True)]
+def _curves(ranking: Ranking, rivals: Mapping[str, Rival]) -> plots.Figure:
+    scenario, own = SCENARIOS[ranking.example.scenario], ranking.example.benchmark
+    seen = "domains" if scenario.by_domain else "tasks" if scenario.score == "avg_acc" else "classes"
+    rows = [
+        plots.Curves(label, entry.curves, place)
+        for place, (label, rival) in enumerate(rivals.items())
+        for entry in rival
+        if entry.runs[0].benchmark == own
+    ]
+    rows += [plots.Curves(f"{entry.label} (bound)", entry.curves, None) for entry in _bounds(ranking)]
+    return plots.curves_with_bands(rows, f"Accuracy on the seen {seen} (%)")
+
+
+def _by_cost(ranking: Ranking, rivals: Sequence[str], cost: str, title: str) -> plots.Figure:
+    places, bounds = {label: place for place, label in enumerate(rivals)}, _bounds(ranking)
+    points = [
+        plots.CostPoint(f"{entry.label} (bound)", amount[0], entry.accuracy, None)
+        if any(entry is bound for bound in bounds)
+        else plots.CostPoint(entry.label, amount[0], entry.accuracy, places[entry.label])
+        for entry in ranking.rows
+        if (amount := COSTS[cost].of(entry))
+    ]
+    return plots.points_by_cost(
+        points, title, f"{next(iter(SCENARIOS[ranking.example.scenario].columns))} (%)"
     )
 
 
-def _seed_row(run: Result) -> dict[str, str]:
-    where = run.environment
-    chosen = {"Chosen": describe_settings(run.sweep.chosen) if run.sweep else ""}
-    return {
-        "Seed": str(run.seed),
-        "Accuracy": f"{run.score:.2f}",
-        **(chosen if any(isinstance(value, list) for value in run.config.values()) else {}),
-        "Seconds": f"{run.cost.seconds:.0f}",
-        "Hardware": f"{where.hardware}, {where.precision}",
-        "Run": run.id,
-    }
-
-
-def _search(log: TuningLog, name: str) -> Section:
-    rows: Sequence[dict[str, str]] = [
-        {
-            "Trial": describe_settings(trial.settings),
-            "Validation": "failed" if trial.score is None else f"{trial.score:.1f}",
-        }
-        for trial in log.trials
+def _references(ranking: Ranking) -> list[tuple[str, str, Entry]]:
+    """Those that have results."""
+    found = [
+        ("Scratch", "random weights, trained on all tasks at once", ranking.reference),
+        ("Frozen", "the best method that leaves the backbone as it is and stores no images", ranking.frozen),
+        ("Joint", "these weights, trained on all tasks at once", ranking.joint),
     ]
-    return {"log": log, "table": Table.of(name, rows, ["Trial"])}
+    return [(name, meaning, entry) for name, meaning, entry in found if entry]

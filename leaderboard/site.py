@@ -1,4 +1,4 @@
-"""The site: an overview, and a page for each suite, benchmark, method and run."""
+"""The site: an overview, and a page for each suite, benchmark, method, entry and run."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -7,24 +7,26 @@ from pathlib import Path
 from typing import Any
 
 from clbench.leaderboard import published
+from clbench.leaderboard.entry_page import entry_page, published_files
+from clbench.leaderboard.method_page import built_in_cards, card_of, row_section
+from clbench.leaderboard.overview import example_of, leaders_of
 from clbench.leaderboard.pages import write_pages
 from clbench.leaderboard.probe_sections import pretraining_section, suite_section
-from clbench.leaderboard.run_page import has_page, run_page
-from clbench.leaderboard.sections import (
-    Section,
-    backbone_table,
-    ranking_section,
-    row_section,
-    standings_section,
-)
-from clbench.leaderboard.table import Table, page_of, slug
+from clbench.leaderboard.probe_tables import probed_networks_table
+from clbench.leaderboard.run_page import has_page, run_link, run_page
+from clbench.leaderboard.sections import Section, backbone_table, ranking_section, standings_section
+from clbench.leaderboard.stage_sections import sequence_section
+from clbench.leaderboard.table import Table, page_of, slug, tables_in
 from clbench.protocol.registry import Suite, benchmarks, suites
 from clbench.protocol.scenarios.base import SCENARIOS
+from clbench.results.gaps import Gaps
+from clbench.results.origin import Notice
 from clbench.results.pretraining import compare_strategies
 from clbench.results.probes import summarise_probe_suites
 from clbench.results.ranking import Entry, Ranking, rank
 from clbench.results.schema import Result
 from clbench.results.standings import standings
+from clbench.results.trajectories import sequences
 
 Page = tuple[str, dict[str, Any]]
 
@@ -34,35 +36,66 @@ class Leaderboard:
         self.results, self.metadata, self.registered = results, metadata or {}, benchmarks()
         self.rankings, self.comparisons = rank(results), compare_strategies(results)
         self._names: Counter[str] = Counter()
+        self._gaps = Gaps()
 
-    def pages(self, problems: Sequence[str] = ()) -> dict[str, Page]:
+    def pages(self, problems: Sequence[Notice | str] = ()) -> dict[str, Page]:
         """By file name: the template, and what fills it."""
-        overview = {
-            "suites": self._suites,
-            "others": [page for page in self._benchmarks.values() if page["has_rows"] and not page["suites"]],
-            "methods": sorted(self._methods),
-            "entries": self.metadata,
-            "runs": sum(result.status == "complete" for result in self.results),
-            "failed": [result for result in self.results if result.status == "failed"],
-            "problems": len(problems),
+        notices = [found if isinstance(found, Notice) else Notice(found) for found in problems]
+
+        def about(*names: str) -> Section:
+            return {"notices": [notice.text for notice in notices if notice.subjects.intersection(names)]}
+
+        runs = {
+            run.id: run for entry in (*self._rows(), *self._probes) for run in entry.runs if has_page(run)
         }
-        return {
-            "index.html": ("overview.html", overview),
-            **{page_of("suite", page["name"]): ("suite.html", {"suite": page}) for page in self._suites},
-            **{
-                page_of("benchmark", key): ("benchmark.html", {"benchmark": page})
-                for key, page in self._benchmarks.items()
-            },
-            **{page_of("method", key): ("method.html", page) for key, page in self._methods.items()},
-            **{
-                page_of("run", run.id): ("run.html", run_page(run, self.registered))
-                for entry in self._rows()
-                for run in filter(has_page, entry.runs)
-            },
+        pages = {
+            "index.html": ("overview.html", self._overview | {"notices": [notice.text for notice in notices]})
+        }
+        for page in self._suites:
+            members = suites()[page["name"]].benchmarks
+            pages[page_of("suite", page["name"])] = "suite.html", {"suite": page} | about(*members)
+        for name, page in self._benchmarks.items():
+            pages[page_of("benchmark", name)] = "benchmark.html", {"benchmark": page} | about(name)
+        for name, page in self._methods.items():
+            pages[page_of("method", name)] = "method.html", page | about(name)
+        for name, metadata in self.metadata.items():
+            own = [run for run in self.results if run.origin.entry == name]
+            page = entry_page(name, metadata, own, lambda run: run_link(run) * (run.id in runs))
+            pages[page_of("entry", name)] = "entry.html", page
+        return pages | {
+            page_of("run", key): ("run.html", run_page(run, self.registered)) for key, run in runs.items()
         }
 
     def tables(self) -> dict[str, Table]:
-        return {table.name: table for table in _tables_in([content for _, content in self.pages().values()])}
+        """The overview only repeats parts of the others."""
+        contents = [content for template, content in self.pages().values() if template != "overview.html"]
+        return {table.name: table for table in tables_in(contents)}
+
+    @cached_property
+    def _overview(self) -> Section:
+        alone = [page for page in self._benchmarks.values() if not page["suites"]]
+        filled = sorted((page for page in self._suites if page["is_filled"]), key=_size, reverse=True)
+        leaders = [leaders_of("suite", page, page["description"]) for page in filled]
+        leaders += [leaders_of("benchmark", page, "") for page in alone if page["has_rows"]]
+        leaders = [found for found in leaders if found["tops"]]
+        shown = {found["name"] for found in leaders}
+        return {
+            "example": example_of(self.rankings),
+            "leaders": leaders,
+            "other_suites": [page for page in self._suites if page["name"] not in shown],
+            "other_benchmarks": [page for page in alone if page["name"] not in shown],
+            "methods": [
+                {key: page[key] for key in ("name", "card", "has_results")} for page in self._methods.values()
+            ],
+            "entries": self.metadata,
+            "failed": [result for result in self.results if result.status == "failed"],
+        }
+
+    @cached_property
+    def _probes(self) -> list[Entry]:
+        rows = (entry for comparison in self.comparisons for entry in comparison.probe_rows())
+        # A network from random weights stands beside every stage A.
+        return list({entry.runs[0].id: entry for entry in rows}.values())
 
     def _name(self, wanted: str) -> str:
         name = slug(wanted)
@@ -77,20 +110,27 @@ class Leaderboard:
         for comparison in self.comparisons:
             name = comparison.example.benchmark
             comparisons[name].append(pretraining_section(comparison, self._name(name)))
-        names = dict.fromkeys([*self.registered, *rankings, *comparisons])
+        names = dict.fromkeys(
+            [*self.registered, *rankings, *comparisons, *(entry.runs[0].benchmark for entry in self._probes)]
+        )
         return {name: self._benchmark(name, rankings[name], comparisons[name]) for name in names}
 
     def _benchmark(self, name: str, rankings: list[Ranking], comparisons: list[Section]) -> Section:
         figures, protocol = published.figures_of([name]), self.registered.get(name)
         against, differences = published.comparison(name, rankings)
+        probes = [entry for entry in self._probes if entry.runs[0].benchmark == name]
+        own_stages = sequences(section["comparison"] for section in comparisons)
         return {
             "name": name,
             "protocol": protocol,
             "suites": [suite.name for suite in suites().values() if name in suite.benchmarks],
-            "rankings": [ranking_section(ranking, self._name(name)) for ranking in rankings],
+            "rankings": [ranking_section(ranking, self._name(name), self._gaps) for ranking in rankings],
             "backbones": backbone_table(rankings, self._name(f"{name}-backbones")),
             "comparisons": comparisons,
-            "is_filled": bool(rankings or comparisons),
+            "sequences": [sequence_section(stages, self._name(f"{name}-stages")) for stages in own_stages],
+            "summaries": [],
+            "probed": probed_networks_table(probes, self._name(f"{name}-networks")) if probes else None,
+            "is_filled": bool(rankings or comparisons or probes),
             "has_rows": bool(comparisons or any(found.entries for found in rankings)),
             "command": protocol
             and f"clbench run --method {SCENARIOS[protocol.scenario].example_methods} --benchmark {name}",
@@ -101,19 +141,17 @@ class Leaderboard:
 
     @cached_property
     def _suites(self) -> list[Section]:
-        """Those with results first."""
         summaries = defaultdict(list)
         for summary in summarise_probe_suites(self.results):
             summaries[summary.suite].append(suite_section(summary, self._name(summary.suite)))
-        pages = [self._suite(suite, summaries[suite.name]) for suite in suites().values()]
-        return sorted(pages, key=lambda page: not page["is_filled"])
+        return [self._suite(suite, summaries[suite.name]) for suite in suites().values()]
 
     def _suite(self, suite: Suite, summaries: list[Section]) -> Section:
         members = [self._benchmarks[name] for name in suite.benchmarks]
         figures = published.figures_of(suite.benchmarks)
         scenario = SCENARIOS[self.registered[suite.benchmarks[0]].scenario]
         found = [] if scenario.kind == "probe" else standings(suite.benchmarks, self.rankings)
-        sections = [standings_section(each, self._name(suite.name)) for each in found]
+        sections = [standings_section(each, self._name(suite.name), self._gaps) for each in found]
         comparisons = [section for member in members for section in member["comparisons"]]
         method = (
             "linear,linear-replay" if figures and figures[0]["table"] == "4" else scenario.example_methods
@@ -121,8 +159,9 @@ class Leaderboard:
         return {
             "name": suite.name,
             "description": suite.description,
-            "benchmarks": members,
-            "standings": sections,
+            "benchmarks": list(suite.benchmarks),
+            "rankings": sections,
+            "sequences": [section for member in members for section in member["sequences"]],
             "summaries": summaries,
             "comparisons": comparisons,
             "is_filled": bool(sections or summaries or comparisons),
@@ -138,7 +177,9 @@ class Leaderboard:
         for entry in self._rows():
             run = entry.runs[0]
             rows[run.method].setdefault((run.origin.entry, run.id), entry)
-        return {name: self._method(name, list(entries.values())) for name, entries in rows.items()}
+        names = {*rows, *(run.method for run in self.results if run.status == "complete")}
+        names |= {name for name in built_in_cards() if not name.startswith("+")}
+        return {name: self._method(name, list(rows[name].values())) for name in sorted(names)}
 
     def _rows(self) -> Iterator[Entry]:
         for ranking in self.rankings:
@@ -147,11 +188,29 @@ class Leaderboard:
             yield from (point.as_row() for point in comparison.points)
 
     def _method(self, name: str, rows: Sequence[Entry]) -> Section:
-        submitted = sorted({row.runs[0].origin.entry for row in rows} & self.metadata.keys())
+        probes = defaultdict(list)
+        for entry in self._probes:
+            if entry.runs[0].method == name:
+                probes[entry.runs[0].benchmark].append(entry)
+        shown = [*rows, *(entry for entries in probes.values() for entry in entries)]
+        submitted = {
+            key: self.metadata[key]
+            for key in sorted({row.runs[0].origin.entry for row in shown} & self.metadata.keys())
+        }
         return {
             "name": name,
-            "rows": [row_section(row, self._name(f"{name}-on-{row.runs[0].benchmark}")) for row in rows],
-            "entries": {key: self.metadata[key] for key in submitted},
+            "card": card_of(name, list(submitted.values())),
+            "has_results": bool(shown),
+            "published": published.method_table(name),
+            "rows": [
+                row_section(row, self._name(f"{name}-on-{row.runs[0].benchmark}"), self.registered)
+                for row in rows
+            ],
+            "probes": {
+                key: probed_networks_table(found, self._name(f"{name}-on-{key}-networks"))
+                for key, found in probes.items()
+            },
+            "entries": submitted,
         }
 
 
@@ -159,9 +218,10 @@ def write_site(
     results: Sequence[Result],
     folder: Path,
     metadata: Mapping[str, Any] | None = None,
-    problems: Sequence[str] = (),
+    problems: Sequence[Notice | str] = (),
+    repository: str = "",
 ) -> Path:
-    write_pages(folder, Leaderboard(results, metadata).pages(problems))
+    write_pages(folder, Leaderboard(results, metadata).pages(problems), published_files(results), repository)
     return folder / "index.html"
 
 
@@ -169,9 +229,7 @@ def _published(table: Table, figures: Sequence[published.Figure]) -> Section:
     return {"table": table, "citation": published.citation(figures), "notes": published.table_notes(figures)}
 
 
-def _tables_in(content: object) -> Iterator[Table]:
-    if isinstance(content, Table):
-        yield content
-    elif isinstance(content, dict | list):
-        for item in content.values() if isinstance(content, dict) else content:
-            yield from _tables_in(item)
+def _size(suite: Section) -> int:
+    """How many ranked figures it has."""
+    rankings = [(found["views"][0]["table"].rows, found["benchmarks"]) for found in suite["rankings"]]
+    return sum(len(members) for rows, members in rankings for row in rows if not row.is_aside)

@@ -1,8 +1,9 @@
 """A table of text, from which the terminal, the pages and the exports all draw."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from clbench.files import fingerprint
 
@@ -22,9 +23,12 @@ class Cell:
 class Row:
     cells: Sequence[Cell]
     replays: bool | None = None
-    """For the filter. None is always shown."""
     is_aside: bool = False
     """A reference, or a row that is not ranked."""
+    is_bound: bool = False
+    """Bounds stand apart, below all other rows."""
+    pick: str = ""
+    """The name of its curves, if a visitor can tick it."""
 
 
 @dataclass(frozen=True)
@@ -36,13 +40,25 @@ class Table:
     caption: str = ""
     groups: Sequence[str] = ()
     """For each column, the heading that it shares with its neighbours. Its name then starts with that."""
+    footnote: str = ""
+    """What its signs mean. Unlike a caption, it belongs within the table."""
+    meanings: Mapping[str, str] = field(default_factory=dict)
+    """Of the headings that terms.toml lacks, or that mean something else here."""
 
     @classmethod
-    def of(cls, name: str, rows: Iterable[Mapping[str, str]], text_columns: Iterable[str]) -> "Table":
-        rows = list(rows)
-        columns = list(rows[0]) if rows else []
+    def of(
+        cls, name: str, rows: Iterable[Mapping[str, str | Cell]], text_columns: Iterable[str], **options: Any
+    ) -> "Table":
+        cells = [
+            {key: cell if isinstance(cell, Cell) else Cell(cell) for key, cell in row.items()} for row in rows
+        ]
+        columns = list(cells[0]) if cells else []
         return cls(
-            name, columns, [Row([Cell(row[key]) for key in columns]) for row in rows], frozenset(text_columns)
+            name,
+            columns,
+            [Row([row[key] for key in columns]) for row in cells],
+            frozenset(text_columns),
+            **options,
         )
 
     def texts(self) -> list[list[str]]:
@@ -50,8 +66,16 @@ class Table:
 
     def without(self, *columns: str) -> "Table":
         kept = [place for place, column in enumerate(self.columns) if column not in columns]
-        rows = [Row([row.cells[place] for place in kept], row.replays, row.is_aside) for row in self.rows]
-        return Table(self.name, [self.columns[place] for place in kept], rows, self.text_columns)
+        rows = [replace(row, cells=[row.cells[place] for place in kept]) for row in self.rows]
+        return replace(self, columns=[self.columns[place] for place in kept], rows=rows, groups=())
+
+
+def tables_in(content: object) -> Iterator[Table]:
+    if isinstance(content, Table):
+        yield content
+    elif isinstance(content, dict | list):
+        for item in content.values() if isinstance(content, dict) else content:
+            yield from tables_in(item)
 
 
 def slug(text: str) -> str:

@@ -1,68 +1,102 @@
 """A benchmark's ranking and a suite's standings, as tables."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from clbench.leaderboard import published
-from clbench.leaderboard.measures import COSTS
-from clbench.leaderboard.table import GAP, Cell, Row, Table, page_of
+from clbench.leaderboard.cells import (
+    PLUS_MINUS,
+    as_both,
+    as_interval,
+    as_margin,
+    as_range,
+    as_relative,
+    checked_cell,
+    cost_cell,
+    method_cell,
+)
+from clbench.leaderboard.table import GAP, Cell, Row, Table
 from clbench.protocol.scenarios.base import SCENARIOS
-from clbench.results.intervals import FEW_TEST_IMAGES, Interval, interval, paired_difference, verdict, wilson
+from clbench.results.gaps import Gaps, Rival
+from clbench.results.intervals import FEW_TEST_IMAGES, interval
 from clbench.results.ranking import Entry, Ranking, describe_settings
+from clbench.results.rounding import rounded
 from clbench.results.standings import Standing, Standings
 
 _TEXT_COLUMNS = frozenset({"Method", "Checked"})
+_SIGNS = f"{PLUS_MINUS} “vs. first” is in points of accuracy, with its 95% interval in brackets."
 COST_COLUMNS = {
+    "Stored images": "memory_images",
     "Time": "seconds",
     "Compute": "flops",
     "Added state": "added_bytes",
     "One prediction": "prediction_flops",
 }
 
+Cells = dict[str, Cell]
 
-def ranking_table(ranking: Ranking, name: str = "") -> Table:
-    """Best first, with the scratch reference last."""
-    metrics, first = SCENARIOS[ranking.example.scenario].columns, next(iter(ranking.ranked), None)
-    score, *others = metrics
-    images = sum(ranking.example.test_counts)
-    is_few = images < FEW_TEST_IMAGES
 
-    def row(entry: Entry, place: int, aside: str) -> Row:
-        behind = (
-            paired_difference(entry.by_seed, first.by_seed)
-            if first and entry is not first and not aside
-            else None
+def ranking_table(ranking: Ranking, name: str = "", gaps: Gaps | None = None) -> Table:
+    """Best first, with the bounds last."""
+    metrics, first = SCENARIOS[ranking.example.scenario].columns, ranking.ranked[:1]
+    (score, *others), images, known = metrics, sum(ranking.example.test_counts), gaps or Gaps()
+
+    def row(entry: Entry, place: int, aside: str) -> tuple[Cells, Row]:
+        cells = {
+            "Rank": Cell("" if aside else str(place), place),
+            "Method": method_cell(entry, entry.label, aside),
+            "vs. scratch": Cell(as_relative(entry.relative)),
+            score: Cell(as_interval(interval(list(entry.by_seed.values())))),
+        }
+        if images < FEW_TEST_IMAGES:
+            cells[f"Range on {images} images"] = Cell(as_range(entry.accuracy, images))
+        cells["vs. first"] = _behind(known, [entry], first if place > 1 and not aside else [])
+        cells |= {title: _metric(entry, metrics[title]) for title in others}
+        cells["Seeds"] = Cell(
+            str(len(entry.seeds)) + "".join(f" ({seed} failed)" for seed in entry.failed_seeds)
         )
-        cells = [
-            Cell("" if aside else str(place), place),
-            _method(entry, aside),
-            Cell(as_relative(entry.relative)),
-            Cell(as_interval(interval(list(entry.by_seed.values())))),
-            *[Cell(as_range(entry.accuracy, images))] * is_few,
-            Cell(as_interval(behind, "+")),
-            *(Cell(_mean(entry.metric(metrics[title]))) for title in others),
-            Cell(str(len(entry.seeds)) + "".join(f" ({seed} failed)" for seed in entry.failed_seeds)),
-            *(_cost(entry, cost) for cost in COST_COLUMNS.values()),
-            _checked([entry]),
-        ]
-        return Row(cells, None if aside else entry.replays, bool(aside))
+        cells |= {title: cost_cell(entry, cost) for title, cost in COST_COLUMNS.items()}
+        is_bound = entry.is_bound or entry is ranking.reference
+        look = Row(
+            [], None if aside else entry.replays, bool(aside), is_bound, "" if is_bound else entry.label
+        )
+        return cells | {"Checked": checked_cell([entry])}, look
 
     rows = [
         row(entry, place, entry.unranked_because and f"unranked: {entry.unranked_because}")
         for place, entry in enumerate(ranking.entries, 1)
     ]
     rows += [row(ranking.reference, len(rows) + 1, "reference")] if ranking.reference else []
-    columns = ["Rank", "Method", "vs. scratch", score, *[f"Range on {images} images"] * is_few, "vs. first"]
-    return Table(name, [*columns, *others, "Seeds", *COST_COLUMNS, "Checked"], rows, _TEXT_COLUMNS)
+    meanings = {
+        f"Range on {images} images": "Where the true accuracy may lie, given so few test images (95%)."
+    }
+    return _table(name, rows, meanings, has_reference=ranking.reference is not None)
 
 
-def ranking_notes(ranking: Ranking) -> list[str]:
+def domain_table(ranking: Ranking, name: str = "") -> Table | None:
+    if not (domains := ranking.example.domains):
+        return None
+    at_end = {f"{domain}, at the end": (-1, at) for at, domain in enumerate(domains)}
+    unseen = {f"{domain}, unseen": (at - 1, at) for at, domain in enumerate(domains) if at}
+
+    def row(entry: Entry) -> Cells:
+        matrix, places = entry.matrix, at_end | ({} if entry.is_bound else unseen)
+        found = {title: Cell(rounded(matrix[after][at])) for title, (after, at) in places.items()}
+        return {"Method": method_cell(entry, entry.label)} | dict.fromkeys(at_end | unseen, Cell(GAP)) | found
+
+    meanings = dict.fromkeys(at_end, "The accuracy on that domain after the last task.")
+    meanings |= dict.fromkeys(unseen, "The accuracy on that domain just before the method learnt from it.")
+    return Table.of(name, map(row, ranking.rows), ["Method"], meanings=meanings)
+
+
+def ranking_notes(ranking: Ranking, gaps: Gaps | None = None) -> list[str]:
     has_denominator = SCENARIOS[ranking.example.scenario].reference_seeds != 0
     notes = [
+        (gaps or Gaps()).verdict({entry.label: [entry] for entry in ranking.ranked}),
         reference_note(ranking) if ranking.reference else _by_accuracy_note([ranking]) * has_denominator,
         few_images_note(sum(ranking.example.test_counts)),
-        verdict({entry.label: entry.by_seed for entry in ranking.ranked}, "points"),
     ]
-    return [*filter(None, notes), *_caveats(ranking.ranked), *remarks(ranking)]
+    return [*filter(None, notes), *_caveats([[entry] for entry in ranking.ranked]), *remarks(ranking)]
 
 
 def remarks(ranking: Ranking) -> list[str]:
@@ -83,8 +117,8 @@ def reference_note(ranking: Ranking) -> str:
     runs, origin = len(ranking.reference.runs), ranking.reference.runs[0].origin
     kind = "shipped" if origin.shipped else "submitted" if origin.entry else "local"
     source = f"one {kind} run" if runs == 1 else f"the mean of {runs} {kind} runs"
-    accuracy = ranking.reference.accuracy
-    return f"Relative to {ranking.example.architecture} from scratch: {accuracy:.1f}% ({source})."
+    accuracy = rounded(ranking.reference.accuracy)
+    return f"Relative to {ranking.example.architecture} from scratch: {accuracy}% ({source})."
 
 
 def _by_accuracy_note(rankings: Sequence[Ranking]) -> str:
@@ -100,116 +134,104 @@ def _by_accuracy_note(rankings: Sequence[Ranking]) -> str:
     )
 
 
-def standings_table(standings: Standings, name: str) -> Table:
-    first, moved = next(iter(standings.ranked), None), standings.places_by_accuracy()
-    each = standings.benchmarks if len(standings.benchmarks) > 1 else []
+def standings_table(standings: Standings, name: str, gaps: Gaps | None = None) -> Table:
+    first, moved, known = standings.ranked[:1], standings.places_by_accuracy(), gaps or Gaps()
+    each, ranks = standings.benchmarks if len(standings.benchmarks) > 1 else [], standings.mean_ranks()
 
-    def row(standing: Standing, place: int) -> Row:
-        aside, by_seed = standing.unranked_because, standing.by_seed
-        margin = interval(list(by_seed.values())).margin if by_seed else None
-        behind = (
-            paired_difference(by_seed, first.by_seed)
-            if first and standing is not first and not aside
-            else None
-        )
-        spread = "" if margin is None else f" ± {margin:.1f}"
+    def row(standing: Standing, place: int, aside: str, *, is_reference: bool = False) -> tuple[Cells, Row]:
+        by_seed, present, label = standing.by_seed, standing.present, standing.label
+        spread = as_margin(interval(list(by_seed.values())).margin if by_seed else None)
         of_relative, of_accuracy = ("", spread) if standings.by_accuracy else (spread, "")
-        elsewhere = f" ({moved[standing.label]} by accuracy)" if standing.label in moved and not aside else ""
-        cells = [
-            Cell("" if aside else f"{place}{elsewhere}", place),
-            _method(standing.present[0], aside and f"unranked: {aside}"),
-            Cell(as_relative(standing.relative) + of_relative),
-            Cell(GAP if standing.accuracy is None else f"{standing.accuracy:.1f}{of_accuracy}"),
-            Cell(as_interval(behind, "+", "" if standings.by_accuracy else "%")),
-            *(Cell(as_both(entry)) for entry in standing.entries if each),
-            Cell(str(min(len(entry.seeds) for entry in standing.present))),
-            _checked(standing.present),
-        ]
-        return Row(cells, standing.present[0].replays, bool(aside))
+        elsewhere = f" ({moved[label]} by accuracy)" if label in moved else ""
+        cells = {
+            "Rank": Cell("" if aside else f"{place}{elsewhere}", place),
+            "Method": method_cell(present[0], label, aside),
+            "vs. scratch": Cell(as_relative(standing.relative) + of_relative),
+            **{"Mean rank": Cell(GAP if aside else rounded(ranks[label])) for _ in each[:1]},
+            "Accuracy": Cell(GAP if standing.accuracy is None else rounded(standing.accuracy) + of_accuracy),
+            "vs. first": _behind(known, present, first[0].present if place > 1 and not aside else []),
+            **{
+                benchmark: Cell(as_both(entry))
+                for benchmark, entry in zip(each, standing.entries, strict=False)
+            },
+            "Stored images": cost_cell(
+                max(present, key=lambda entry: entry.cost("memory_images")), "memory_images"
+            ),
+            "Seeds": Cell(str(min(len(entry.seeds) for entry in present))),
+            "Checked": checked_cell(present),
+        }
+        is_bound = is_reference or present[0].is_bound
+        return cells, Row([], present[0].replays, bool(aside), is_bound, "" if is_bound else label)
 
-    rows = [row(standing, place) for place, standing in enumerate(standings.rows, 1)]
-    references = [
-        ranking.reference if (ranking := standings.rankings.get(key)) else None
-        for key in standings.benchmarks
+    rows = [
+        row(standing, place, standing.unranked_because and f"unranked: {standing.unranked_because}")
+        for place, standing in enumerate(standings.rows, 1)
     ]
-    if present := [reference for reference in references if reference]:
-        mean = Standing(references).accuracy
-        cells = [Cell("", len(rows) + 1), _method(present[0], "the denominator"), Cell(GAP)]
-        cells += [Cell(GAP if mean is None else f"{mean:.1f}"), Cell(GAP)]
-        cells += [Cell(f"{entry.accuracy:.1f}" if entry else GAP) for entry in references if each]
-        rows.append(
-            Row(
-                [*cells, Cell(str(min(len(entry.seeds) for entry in present))), _checked(present)], None, True
-            )
-        )
-    columns = ["Rank", "Method", "vs. scratch", "Accuracy", "vs. first", *each, "Seeds", "Checked"]
-    return Table(name, columns, rows, _TEXT_COLUMNS)
+    references = [
+        found.reference if (found := standings.rankings.get(key)) else None for key in standings.benchmarks
+    ]
+    if any(references):
+        scratch = Standing([entry and replace(entry, scratch=None) for entry in references])
+        rows.append(row(scratch, len(rows) + 1, "reference", is_reference=True))
+    both = "The score relative to scratch on that benchmark, and in brackets the accuracy."
+    meanings = dict.fromkeys(each, "The accuracy on that benchmark." if standings.by_accuracy else both)
+    return _table(name, rows, meanings, has_reference=not standings.by_accuracy)
 
 
-def standings_notes(standings: Standings) -> list[str]:
-    scored = {row.label: row.by_seed for row in standings.ranked if row.by_seed}
-    notes = [verdict(scored, "points" if standings.by_accuracy else "points of relative score")]
-    notes += _caveats([entry for row in standings.ranked for entry in row.present])
+def standings_notes(standings: Standings, gaps: Gaps | None = None) -> list[str]:
+    rivals, named = {row.label: row.present for row in standings.ranked}, len(standings.benchmarks) > 1
+    notes = [(gaps or Gaps()).verdict(rivals, relative=named and not standings.by_accuracy)]
+    notes += _caveats(list(rivals.values()))
     if standings.places_by_accuracy():
-        notes.append("Mean accuracy would rank the marked rows otherwise: a weak denominator weighs more.")
+        notes.append(
+            "By mean accuracy, the marked rows would have other places. A benchmark on which training from "
+            "scratch does badly counts for more in the mean relative score."
+        )
     if standings.not_run:
         covered, lacking = ", ".join(standings.benchmarks), ", ".join(standings.not_run)
         notes.append(f"This table covers {covered}. Nothing has run on {lacking} with this backbone.")
     if standings.by_accuracy:
         return list(filter(None, [_by_accuracy_note(list(standings.rankings.values())), *notes]))
-    named = len(standings.benchmarks) > 1
     notes += [f"{name}: " * named + reference_note(ranking) for name, ranking in standings.rankings.items()]
     return list(filter(None, notes))
 
 
-def _caveats(entries: Sequence[Entry]) -> Iterator[str]:
+def _table(
+    name: str, rows: list[tuple[Cells, Row]], meanings: Mapping[str, str], *, has_reference: bool
+) -> Table:
+    columns = list(rows[0][0]) if rows else []
+    filled = [replace(look, cells=list(cells.values())) for cells, look in rows]
+    filled.sort(key=lambda row: row.is_bound)
+    table = Table(name, columns, filled, _TEXT_COLUMNS, footnote=_SIGNS, meanings=meanings)
+    return table if has_reference else table.without("vs. scratch")
+
+
+def _behind(gaps: Gaps, rival: Rival, first: Rival) -> Cell:
+    # The verdict has asked for first less rival already.
+    gap = gaps.between(first, rival) if first else None
+    return Cell(str(replace(gap, points=-gap.points, low=-gap.high, high=-gap.low)) if gap else GAP)
+
+
+def _metric(entry: Entry, name: str) -> Cell:
+    # To a bound, no domain is unseen.
+    found = None if entry.is_bound and name == "unseen_acc" else entry.metric(name)
+    return Cell(GAP if found is None else rounded(found[0]))
+
+
+def _caveats(rivals: Sequence[Rival]) -> Iterator[str]:
+    entries = [entry for rival in rivals for entry in rival]
     if len({entry.seeds for entry in entries}) > 1:
         yield (
             "The rows differ in their seeds, and class order alone can move accuracy by several points. "
             "“vs. first” uses only the seeds that two rows share: where it is above zero, the order misleads."
         )
     if unpinned := sorted({entry.runs[0].benchmark for entry in entries if entry.runs[0].origin.unpinned}):
-        yield f"The labels of {', '.join(unpinned)} are unpinned: rescoring took an entry's own on trust."
-
-
-def as_relative(score: float | None) -> str:
-    return GAP if score is None else f"{score:+.1%}"
-
-
-def as_both(entry: Entry | None) -> str:
-    """The relative score, and in brackets the accuracy."""
-    return f"{as_relative(entry.relative)} ({entry.accuracy:.1f})" if entry else GAP
-
-
-def as_interval(found: Interval | None, sign: str = "", unit: str = "") -> str:
-    if found is None:
-        return GAP
-    return f"{found.mean:{sign}.1f}{unit}" + ("" if found.margin is None else f" ± {found.margin:.1f}")
-
-
-def as_range(accuracy: float, images: int) -> str:
-    return "{:.0f} to {:.0f}".format(*wilson(accuracy, images))
-
-
-def _cost(entry: Entry, name: str) -> Cell:
-    found = COSTS[name].of(entry)
-    return Cell(COSTS[name].text(entry) or GAP, found[0] if found else None)
-
-
-def _method(entry: Entry, aside: str) -> Cell:
-    return Cell(entry.label + f" ({aside})" * bool(aside), page=page_of("method", entry.runs[0].method))
-
-
-def _checked(entries: Sequence[Entry]) -> Cell:
-    """The weakest mark among them."""
-    marks = {run.origin.trust for entry in entries for run in entry.runs}
-    return Cell(next(mark for mark in ("self-reported", "rescored", "rerun") if mark in marks))
+        yield (
+            f"The test labels of {', '.join(unpinned)} are unpinned: clbench has no checksum of them, so the "
+            "scores were recomputed from the labels that each entry brought."
+        )
 
 
 def _chosen_note(entry: Entry) -> str:
     choices = dict.fromkeys(describe_settings(run.sweep.chosen) for run in entry.runs if run.sweep)
     return f"{entry.label}: chosen on validation images: {'; '.join(choices)}."
-
-
-def _mean(value: tuple[float, float | None] | None) -> str:
-    return GAP if value is None else f"{value[0]:.1f}"

@@ -7,6 +7,8 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
+from clbench.protocol.benchmark import Benchmark
+
 _typed: ContextVar[str | None] = ContextVar("typed", default=None)
 
 
@@ -21,6 +23,15 @@ def typed_as(arguments: Sequence[str]) -> Iterator[None]:
 
 def command(function: str, arguments: Mapping[str, Any]) -> str:
     """The command line if there was one, or else the Python call."""
-    given = {key: str(value) if isinstance(value, Path) else value for key, value in arguments.items()}
+    given = {key: _plain(value) for key, value in arguments.items()}
     call = ", ".join(f"{key}={value!r}" for key, value in given.items() if value is not None)
     return _typed.get() or f"clbench.{function}({call})"
+
+
+def _plain(value: Any) -> Any:
+    """So that the call reads as Python, and a page can take its options from it."""
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    if isinstance(value, type | Benchmark):
+        return value.__name__ if isinstance(value, type) else value.name
+    return str(value) if isinstance(value, Path) else value

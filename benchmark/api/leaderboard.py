@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from clbench.entries.collect import Collection, collect
 from clbench.entries.verify import entries_in
 from clbench.errors import InputError, raise_together, unknown_name
-from clbench.leaderboard.export import FORMATS
+from clbench.leaderboard.export import FORMATS, for_file
 from clbench.leaderboard.flat import ALL_RESULTS, flat_rows, flat_table
 from clbench.leaderboard.site import Leaderboard, write_site
 
@@ -31,19 +31,29 @@ class Export:
     text: str
     problems: list[str]
 
+    def for_file(self, format: str) -> str:
+        return for_file(self.text, format)
 
-def build_leaderboard(folders: Folders = None, *, out: str | Path | None = None) -> Site:
+
+def build_leaderboard(
+    folders: Folders = None, *, out: str | Path | None = None, repository: str = ""
+) -> Site:
     """Render all results below `folders`, by default `runs` and `submissions`, into the folder `out`.
 
-    `out` defaults to `site` within the first folder, or here if that holds entries.
+    `out` defaults to `site` within the first folder, or here if that holds entries. `repository` is the
+    address of the code, which every page then links to.
     """
+    if repository and not repository.startswith(("https://", "http://")):
+        raise InputError(
+            f"--repository is a web address, such as https://example.org/clbench, not {repository!r}."
+        )
     paths = _paths(folders)
     found = _collected(paths)
     default = Path("site") if entries_in(paths[0]) else paths[0] / "site"
     folder = Path(out).expanduser() if out else default
     if folder.is_file():
         raise InputError(f"{folder} is a file, and the site is a folder of pages. Give --out a folder.")
-    return Site(write_site(found.results, folder, found.metadata, found.problems), found.problems)
+    return Site(write_site(found.results, folder, found.metadata, found.notices, repository), found.problems)
 
 
 def export_table(folders: Folders = None, *, format: str, table: str = ALL_RESULTS) -> Export:

@@ -41,10 +41,16 @@ def submit(
     description: str = "",
     paper: str = "",
     code: str = "",
+    title: str = "",
+    year: int | None = None,
+    stores: str = "",
+    published: str = "",
+    agreement: str = "",
 ) -> Path:
     """Pack the results in `folder` as the entry `to`/`name`, and return that. Nothing is overwritten.
 
     `method` and `benchmark` narrow what is packed. `method` also locates a plug-in that is not NAME.py here.
+    The arguments from `description` on fill a plug-in's card on the leaderboard.
     """
     show_messages()
     layout.require_name(name)
@@ -56,7 +62,14 @@ def submit(
     require_writable(entry.parent, "--to")
     people = (authors,) if isinstance(authors, str) else tuple(authors)
     given = {"authors": people, "licence": licence, "description": description, "paper": paper, "code": code}
-    metadata = validated(Metadata, given, "option")
+    given_card = {
+        "title": title,
+        "year": year,
+        "stores": stores,
+        "published": published,
+        "agreement": agreement,
+    }
+    metadata = validated(Metadata, given | given_card, "option")
     specs = {load_method(spec).name: spec for spec in _listed(method)}
     results = _chosen(source, list(specs), _listed(benchmark))
     specs = {result.method: specs.get(result.method) or _locate(result) for result in _newest_last(results)}
@@ -71,6 +84,7 @@ def submit(
     with staging_folder(entry.parent) as staging:
         packed = staging / name
         manifest = Manifest(
+            name=name,
             runs=pack_results(results, source, packed),
             plugin=pack_plugin(loaded, specs, packed),
             conformance={key: _conformance(specs[key], found) for key, found in loaded.items()},

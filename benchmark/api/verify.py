@@ -4,10 +4,10 @@ import logging
 import tempfile
 from pathlib import Path
 
-from clbench.entries.layout import is_entry
-from clbench.entries.verify import Verification, entries_in, strays_in, verify_entry
+from clbench.entries.layout import RERUNS_FILE, is_entry
+from clbench.entries.reruns import read_reruns
+from clbench.entries.verify import Verification, entries_in, refuse_copies, strays_in, verify_entry
 from clbench.errors import InputError
-from clbench.results.store import without_duplicates
 
 DEFAULT_TOLERANCE = 2.0
 
@@ -44,9 +44,9 @@ def verify(
     found = list(map(verify_entry, members))
     if strays := strays_in(folder):
         found.append(Verification(folder, strays))
-    holders = {file: entry for entry in found if entry.passed for file in entry.results}
-    for problem in without_duplicates({file: entry.results[file] for file, entry in holders.items()})[1]:
-        holders[Path(problem.partition(" is a duplicate")[0])].problems.append(problem)
+    refuse_copies(found)
+    if typos := read_reruns(folder).problems:
+        found.append(Verification(folder / RERUNS_FILE, typos))
     for entry in (entry for entry in found if rerun and entry.passed):
         from clbench.api.rerun import rerun_entry
 

@@ -21,7 +21,12 @@ def submit(
     ] = "",
     paper: Annotated[str, typer.Option(metavar="URL", help="Where the method is described.")] = "",
     code: Annotated[str, typer.Option(metavar="URL", help="Where its code lives.")] = "",
-    description: Annotated[str, typer.Option(help="A sentence for the leaderboard.")] = "",
+    description: Annotated[str, typer.Option(help="How it works, in a paragraph for the leaderboard.")] = "",
+    title: Annotated[str, typer.Option(help="The method's proper name, for its card.")] = "",
+    year: Annotated[int | None, typer.Option(help="When it was published.")] = None,
+    stores: Annotated[str, typer.Option(help="What it keeps from task to task.")] = "",
+    published: Annotated[str, typer.Option(help="Its published figures, with their benchmarks.")] = "",
+    agreement: Annotated[str, typer.Option(help="How it was checked against its authors' code.")] = "",
     method: Annotated[
         list[str] | None, typer.Option(metavar="NAME|FILE[,...]", help="Pack only these.")
     ] = None,

@@ -32,6 +32,9 @@ def leaderboard(
     port: Annotated[
         int, typer.Option(min=0, max=65535, help="For --serve; 0 takes a free one.")
     ] = DEFAULT_PORT,
+    repository: Annotated[
+        str, typer.Option(metavar="URL", help="The code's address, for the site to link to.")
+    ] = "",
 ) -> None:
     """Render results as a site, or export a table."""
     if serve if format != "html" else table:
@@ -39,7 +42,7 @@ def leaderboard(
     if port != DEFAULT_PORT and not serve:
         log.warning("--port is not used without --serve.")
     if format == "html":
-        site = clbench.build_leaderboard(folders, out=out)
+        site = clbench.build_leaderboard(folders, out=out, repository=repository)
         _report(site.problems)
         print(f"Leaderboard: {site.page}")
         if serve:
@@ -50,7 +53,7 @@ def leaderboard(
     if format == "latex":
         log.info("This is the site's table, where ± is a 95% interval. For a paper's, use `clbench table`.")
     if out:
-        write_text(out, export.text)
+        write_text(out, export.for_file(format))
     else:
         print(export.text, end="")
     finish(export.problems)

@@ -39,7 +39,7 @@ def table(
     require_file(arguments.pop("out"))
     export = clbench.table(**arguments)
     if out:
-        write_text(out, export.text)
+        write_text(out, export.for_file(format))
     else:
         print(export.text, end="")
     finish(export.problems)

@@ -2,33 +2,49 @@
 
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 from clbench.api.run import Report
 from clbench.cli.output import print_table, show_table
 from clbench.leaderboard import probe_tables
 from clbench.leaderboard.paper import TUNE_INSTEAD
-from clbench.leaderboard.tables import ranking_notes, ranking_table, remarks
+from clbench.leaderboard.tables import domain_table, ranking_notes, ranking_table, remarks, standings_table
+from clbench.protocol.registry import suites
+from clbench.results.gaps import Gaps
 from clbench.results.pretraining import Comparison
 from clbench.results.ranking import describe_settings, label_of, settings_in_use
+from clbench.results.standings import Standings, standings
 from clbench.results.store import MODEL_FILE
 from clbench.runner.overview import PlannedRun, PlanOverview
 
 # A terminal has no room for more probes side by side; the page shows them all.
 MAX_PROBE_COLUMNS = 4
 MAX_FOLDERS = 6
+_ONLY_ON_THE_PAGE = (
+    "Rank",
+    "Learning",
+    "Stored images",
+    "Compute",
+    "Added state",
+    "One prediction",
+    "Checked",
+)
 
 
 def print_report(report: Report, *, is_grid: bool = False) -> None:
+    gaps = Gaps()
     for ranking in [] if is_grid else report.rankings:
         print(ranking.title + _custom(ranking.overrides))
-        show_table(
-            ranking_table(ranking).without(
-                "Rank", "Learning", "Compute", "Added state", "One prediction", "Checked"
-            )
-        )
-        print(*ranking_notes(ranking), "", sep="\n")
+        show_table(ranking_table(ranking, gaps=gaps).without(*_ONLY_ON_THE_PAGE))
+        print(*ranking_notes(ranking, gaps), "", sep="\n")
+        if domains := domain_table(ranking):
+            show_table(domains)
+            print()
+    for suite, found in [] if is_grid else _suite_standings(report):
+        print(f"{suite} on {found.example.example.backbone}{_custom(found.example.overrides)}")
+        show_table(standings_table(found, "", gaps).without("Rank", "Checked", *found.benchmarks))
+        print()
     for summary in report.summaries:
         print(f"{summary.suite} on {summary.backbone}{_custom(summary.overrides)}, relative to scratch")
         show_table(probe_tables.suite_table(summary))
@@ -47,6 +63,15 @@ def print_report(report: Report, *, is_grid: bool = False) -> None:
         print(f"Not started, because they need a run that failed: {skipped}.")
     _print_folders(report)
     print(f"Leaderboard: {report.page}")
+
+
+def _suite_standings(report: Report) -> Iterator[tuple[str, Standings]]:
+    """Of the suites of several benchmarks that this command ran whole."""
+    rankings = [ranking for ranking in report.rankings if ranking.example.kind == "incremental"]
+    ran = {ranking.example.benchmark for ranking in rankings}
+    for suite in suites().values():
+        if len(suite.benchmarks) > 1 and ran.issuperset(suite.benchmarks):
+            yield from ((suite.name, found) for found in standings(suite.benchmarks, rankings))
 
 
 def _print_folders(report: Report) -> None:

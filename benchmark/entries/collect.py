@@ -1,14 +1,16 @@
 """All that a leaderboard shows: local runs, verified entries, and the shipped references."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
 
 from clbench.entries.layout import Metadata
+from clbench.entries.reruns import read_reruns
 from clbench.entries.superseded import marked, older_version, with_edits_marked
-from clbench.entries.verify import entries_in, strays_in, verify_entry
+from clbench.entries.verify import Verification, entries_in, refuse_copies, strays_in, verify_entry
 from clbench.protocol.registry import benchmarks
 from clbench.results.identity import row_key
+from clbench.results.origin import Notice
 from clbench.results.schema import Result
 from clbench.results.shipped import with_shipped
 from clbench.results.status import planned_at
@@ -21,6 +23,8 @@ class Collection:
     metadata: dict[str, Metadata]
     """By entry."""
     problems: list[str]
+    notices: list[Notice] = field(default_factory=list)
+    """The problems as the site words them."""
 
 
 def collect(folders: Iterable[Path]) -> Collection:
@@ -33,22 +37,49 @@ def collect(folders: Iterable[Path]) -> Collection:
         path for real, path in paths.items() if entries.keys().isdisjoint(real.parents)
     )
     problems += [problem for folder in folders for problem in strays_in(folder)]
+    problems += [typo for folder in folders if entries_in(folder) for typo in read_reruns(folder).problems]
+    notices = [Notice(f"Left out: {problem}") for problem in problems]
     submitted: dict[Path, Result] = {}
     metadata: dict[str, Metadata] = {}
-    for found in map(verify_entry, entries.values()):
+    verified = list(map(verify_entry, entries.values()))
+    refuse_copies(verified)
+    for found in verified:
         if found.name in metadata:
             found.problems.append(f"{found.folder} is a duplicate: another entry has that name. Rename one.")
-        problems += found.problems
         if found.passed and found.metadata:
             submitted |= found.results
             metadata[found.name] = found.metadata
-    (own, own_duplicates), (theirs, their_duplicates) = map(without_duplicates, (local, submitted))
+        else:
+            notices.append(_left_out(found))
+            problems += [*found.problems, _loss(found)]
+    (own, own_duplicates), (theirs, _) = map(without_duplicates, (local, submitted))
+    notices += [Notice(f"Left out: {problem}") for problem in own_duplicates]
     own = with_edits_marked(
         own, {key: time for folder in of_runs for key, time in planned_at(folder).items()}
     )
     results, registered = with_shipped(theirs + _not_all_submitted(own, theirs)), benchmarks()
     results = [marked(result, older_version(result, registered)) for result in results]
-    return Collection(results, metadata, problems + own_duplicates + their_duplicates)
+    return Collection(results, metadata, problems + own_duplicates, notices)
+
+
+def _runs_of(entry: Verification) -> list[str]:
+    """Their folders within the entry. Those that were packed count, whether or not they can be read."""
+    present = [
+        path.parent.relative_to(entry.folder).as_posix() for path in entry.folder.glob("*/*/*/*/result.json")
+    ]
+    return sorted({*present, *(entry.manifest.runs if entry.manifest else ())})
+
+
+def _loss(entry: Verification) -> str:
+    count = len(_runs_of(entry))
+    runs = "The one run" if count == 1 else f"All {count:,} runs"
+    return f"{runs} of the entry {entry.name} {'is' if count == 1 else 'are'} left out, because the entry fails its checks."
+
+
+def _left_out(entry: Verification) -> Notice:
+    cause = entry.problems[0].replace(str(entry.folder), entry.name)
+    places = [PurePosixPath(run).parts for run in _runs_of(entry)]
+    return Notice(f"{_loss(entry)} {cause}", frozenset(name for parts in places for name in parts[1:3]))
 
 
 def _not_all_submitted(local: list[Result], submitted: list[Result]) -> list[Result]:

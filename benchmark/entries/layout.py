@@ -18,12 +18,13 @@ FORMAT_VERSION = 1
 METADATA_FILE, MANIFEST_FILE, PLUGIN_FILE = "submission.toml", "manifest.json", "method.py"
 RESULTS_FOLDER = "results"
 RERUNS_FILE = "reruns.toml"
+_OF_THE_CARD = ("title", "year", "stores", "published", "agreement")
 
 Model = TypeVar("Model", bound=BaseModel)
 
 
 def _web_address(text: str) -> str:
-    if text and not re.fullmatch(r"https?://[^\s<>\"']+", text):
+    if text and not re.fullmatch(r"https?://[^\s<>\"]+", text):
         raise ValueError("give an address that starts with https://, or leave it empty")
     return text
 
@@ -48,12 +49,17 @@ class Metadata(Settings):
     description: str = Field(default="", max_length=2000)
     paper: Address = ""
     code: Address = ""
+    title: str = Field(default="", max_length=200)
+    """This and the rest fill the card of a plug-in, together with `description`, `paper` and `code`."""
+    year: int | None = Field(default=None, ge=1950, le=2200)
+    stores: str = Field(default="", max_length=500)
+    published: str = Field(default="", max_length=1000)
+    agreement: str = Field(default="", max_length=1000)
 
     def as_toml(self) -> str:
         # JSON's strings and lists are TOML's too, but for the delete character.
-        lines = (
-            f"{key} = {json.dumps(value, ensure_ascii=False)}\n" for key, value in self.model_dump().items()
-        )
+        given = {key: value for key, value in self.model_dump().items() if value or key not in _OF_THE_CARD}
+        lines = (f"{key} = {json.dumps(value, ensure_ascii=False)}\n" for key, value in given.items())
         return "".join(lines).replace("\x7f", "\\u007f")
 
 
@@ -79,6 +85,8 @@ class Manifest(Record):
     """Each run's folder, and the digest of its result and predictions."""
     conformance: dict[str, Conformance]
     plugin: Plugin | None = None
+    name: str = ""
+    """What the entry was packed as. It tells the original from a copy."""
 
     @property
     def digest(self) -> str:
@@ -105,13 +113,6 @@ def read_metadata(entry: Path) -> Metadata:
 def read_manifest(entry: Path) -> Manifest:
     path, advice = entry / MANIFEST_FILE, "Pack the entry again with `clbench submit`."
     return _validated(Manifest, read_versioned(path, "format_version", FORMAT_VERSION, advice), path)
-
-
-def rerun_digests(folder: Path) -> dict[str, str]:
-    """The entries in `folder` that maintainers have rerun, each as it was then."""
-    path = folder / RERUNS_FILE
-    tables = read_toml(path) if path.exists() else {}
-    return {name: str(table.get("digest")) for name, table in tables.items() if isinstance(table, dict)}
 
 
 def _validated(model: type[Model], content: object, path: Path) -> Model:

@@ -1,12 +1,13 @@
 """Checks an entry from its files alone. Nothing here imports or runs submitted code."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from clbench.entries import layout, limits
 from clbench.entries.layout import Manifest, Metadata, Plugin
+from clbench.entries.reruns import read_reruns
 from clbench.entries.rescore import faults_of, is_pinned, run_digest
 from clbench.entries.superseded import older_version
 from clbench.errors import InputError
@@ -63,7 +64,7 @@ def _verify(found: Verification) -> None:
     layout.require_name(found.name)
     limits.require_modest_files(folder)
     found.metadata, found.manifest = layout.read_metadata(folder), layout.read_manifest(folder)
-    rerun = layout.rerun_digests(folder.resolve().parent).get(found.name) == found.manifest.digest
+    rerun = read_reruns(folder.resolve().parent).digests.get(found.name) == found.manifest.digest
     results, found.problems = read_results(sorted(folder.rglob(RESULT_FILE)), read_result)
     if sum(map(limits.predictions_in, results.values())) > (most := limits.MAX_PREDICTIONS_OF_AN_ENTRY):
         raise InputError(f"{folder} is oversized: its runs have more than {most:,} predictions. Divide it.")
@@ -90,6 +91,28 @@ def _verify(found: Verification) -> None:
     found.remarks = list(dict.fromkeys(found.remarks))
     found.problems += without_duplicates(found.results)[1]
     found.problems += [f"{folder}: {fault}." for fault in _entry_faults(found, found.manifest, registered)]
+
+
+def refuse_copies(entries: Sequence[Verification]) -> None:
+    """Of two entries with the same run, the one that finished it first stands. Of exact copies, the one that
+    still has the name it was packed under does, and then the one that was here first."""
+
+    def precedence(entry: Verification) -> tuple[bool, int]:
+        renamed = entry.manifest is not None and entry.manifest.name not in ("", entry.name)
+        return renamed, (entry.folder / layout.MANIFEST_FILE).stat().st_ctime_ns
+
+    sound = sorted((entry for entry in entries if entry.passed), key=precedence)
+    runs = [(run, entry) for entry in sound for run in entry.results.values()]
+    holders: dict[str, Verification] = {}
+    for run, entry in sorted(runs, key=lambda held: held[0].environment.finished_at):
+        holder = holders.setdefault(run.id, entry)
+        # Each entry brings the references and the stage A that it needs.
+        is_own = not run.is_shared or all(other.is_shared for other in entry.results.values())
+        if holder is not entry and is_own and entry.passed and holder.passed:
+            entry.problems.append(
+                f"{entry.folder} is a duplicate: the entry {holder.name} already holds its run of {run.method} "
+                f"on {run.benchmark}, {run.id}. Remove it, or pack only your own runs."
+            )
 
 
 def _benchmark_of(result: Result, registered: Mapping[str, Benchmark]) -> Benchmark | None:

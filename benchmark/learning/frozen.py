@@ -1,6 +1,7 @@
 """Frozen backbones, whose features are computed once and kept on disk."""
 
 import logging
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -102,6 +103,7 @@ class FeatureCache:
     """The digest of a backbone that never changes, which saves hashing and measuring it again."""
     micro_batch: int | None = None
     _rate: FlopRate = field(default_factory=FlopRate)
+    _met: set[Path | None] = field(default_factory=set)
 
     def of_frozen_parts(self, method: Classifier, images: ImageSet) -> dict[nn.Module, Tensor]:
         parts = [part for part in method.frozen_parts() if is_self_contained(part)]
@@ -137,7 +139,10 @@ class FeatureCache:
             parts, checked = [], False
             for members in images.by_class():
                 path = folder and folder / f"{members.fingerprint}.safetensors"
-                if (features := _stored(path)) is None:
+                features, seconds = _stored(path)
+                self.meter.counts.cached_seconds += seconds * (path not in self._met)
+                self._met.add(path)
+                if features is None:
                     if not checked:
                         # Or its features would be filed under other weights.
                         self.require_unchanged(frozen.backbone)
@@ -180,22 +185,24 @@ class FeatureCache:
             pixels = images.read(range(start, min(start + size, len(images))))
             return transform.plain(pixels) if view is None else transform.augmented(pixels, random)
 
-        starts = range(0, len(images), size)
+        started, starts = time.monotonic(), range(0, len(images), size)
         batches = made_ahead(make, starts, transform.device, wanted=overlaps(images, transform.device))
         features = torch.cat([frozen(batch) for batch in batches]).cpu()
         try:
             if path:
                 remove_leftovers(path.parent, older_than=SECONDS_TO_WRITE)
-                save_tree(path, features)
+                save_tree(path, {"features": features, "seconds": time.monotonic() - started})
         except (OSError, SafetensorError) as error:
             log.debug("Features were not cached: %s", error)
         return features
 
 
-def _stored(path: Path | None) -> Tensor | None:
+def _stored(path: Path | None) -> tuple[Tensor | None, float]:
+    """With the seconds that they took. Older files hold the features alone."""
     with suppress(OSError, SafetensorError, KeyError, ValueError):
-        return load_tree(path, sealed=True) if path else None
-    return None
+        saved = load_tree(path, sealed=True) if path else None
+        return (saved["features"], saved["seconds"]) if isinstance(saved, dict) else (saved, 0)
+    return None, 0
 
 
 def _compute_mode(module: nn.Module) -> ComputeMode:

@@ -49,6 +49,7 @@ class Counts:
     backbone_bytes: int = 0
     memory_images: int = 0
     peak_memory_bytes: int = 0
+    cached_seconds: float = 0
 
 
 _PEAKS = ("prediction_flops", "state_bytes", "backbone_bytes", "memory_images", "peak_memory_bytes")

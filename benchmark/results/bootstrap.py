@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from math import isfinite
 from statistics import stdev
 
 import numpy as np
 
 from clbench.protocol.scenarios.base import SCENARIOS
+from clbench.results.rounding import signed
 from clbench.results.schema import Result
 
 RESAMPLES = 10_000
@@ -14,7 +16,7 @@ RESAMPLES = 10_000
 
 @dataclass(frozen=True)
 class Gap:
-    """In points of accuracy, with its 95% interval."""
+    """In points of accuracy, with its 95% interval. That is unbounded where nothing shows the noise."""
 
     points: float
     low: float
@@ -27,7 +29,7 @@ class Gap:
         return self.low > 0 or self.high < 0
 
     def __str__(self) -> str:
-        return f"{self.points:+.1f} ({self.low:+.1f} to {self.high:+.1f})"
+        return signed(self.points) + f" ({signed(self.low)} to {signed(self.high)})" * isfinite(self.low)
 
 
 def credits(run: Result, labels: np.ndarray, predictions: np.ndarray, task: int = -1) -> np.ndarray:
@@ -43,14 +45,24 @@ def credits(run: Result, labels: np.ndarray, predictions: np.ndarray, task: int 
 
 def paired_gap(first: Sequence[np.ndarray], second: Sequence[np.ndarray]) -> Gap:
     """Each holds the `credits` of one run for each seed. Both are resampled on the same images."""
-    differences = np.subtract(first, second)
-    seeds, images = differences.shape
-    generator, points = np.random.default_rng(0), float(differences.mean())
-    # One made-up image for each side (Bonett and Price, 2012) keeps a handful of wins from seeming certain.
-    values, counts = np.unique([*differences.mean(axis=0).round(2), -100, 100], return_counts=True)
-    draws = generator.multinomial(images + 2, counts / (images + 2), RESAMPLES) @ values / (images + 2)
+    return mean_gap([np.subtract(first, second)], [1.0])
+
+
+def mean_gap(differences: Sequence[np.ndarray], weights: Sequence[float]) -> Gap:
+    """Over several benchmarks, each with its own test images. Each array is seeds x images."""
+    generator, parts = np.random.default_rng(0), list(zip(differences, weights, strict=True))
+    by_seed = np.mean([weight * part.mean(axis=1) for part, weight in parts], axis=0)
+    draws = np.mean([weight * _resampled(part.mean(axis=0), generator) for part, weight in parts], axis=0)
+    seeds, points = len(by_seed), float(by_seed.mean())
     if seeds > 1:
         # Resampling two or three seeds would understate their spread, so it is drawn from Student's t.
-        draws += generator.standard_t(seeds - 1, RESAMPLES) * stdev(differences.mean(axis=1)) / seeds**0.5
+        draws += generator.standard_t(seeds - 1, RESAMPLES) * stdev(by_seed) / seeds**0.5
     low, high = np.percentile(draws, [2.5, 97.5]).tolist()
-    return Gap(points, min(low, points), max(high, points), images, seeds)
+    return Gap(points, min(low, points), max(high, points), sum(part.shape[1] for part in differences), seeds)
+
+
+def _resampled(by_image: np.ndarray, generator: np.random.Generator) -> np.ndarray:
+    # One made-up image for each side (Bonett and Price, 2012) keeps a handful of wins from seeming certain.
+    values, counts = np.unique(np.append(by_image.round(2), [-100, 100]), return_counts=True)
+    images = counts.sum()
+    return generator.multinomial(images, counts / images, RESAMPLES) @ values / images

@@ -54,8 +54,13 @@ def code_key(run: RunIdentity) -> str:
     return fingerprint([run.fingerprints.method, _raised(run.versions)])
 
 
+def standing_key(run: Result) -> str:
+    """Equal for one row of a suite's table. Its benchmarks differ in their recipes, and may in their entries."""
+    return fingerprint([run.method, run.changed_settings, run.execution, code_key(run)])
+
+
 def method_key(run: Result) -> str:
-    """Equal for one row of a suite's table. It leaves out the recipe, which differs between benchmarks."""
+    """Equal for one method with the settings that were asked for, from one entry or from none."""
     source = [run.origin.entry, run.origin.shipped]
     return fingerprint([run.method, run.changed_settings, run.execution, code_key(run), source])
 

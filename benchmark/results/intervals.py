@@ -18,10 +18,6 @@ class Interval:
     """Half its width, by Student's t. One seed gives none."""
     count: int
 
-    @property
-    def is_above_zero(self) -> bool:
-        return self.margin is not None and self.mean - self.margin > 0
-
 
 def interval(values: Sequence[float]) -> Interval:
     if len(values) < 2:
@@ -44,21 +40,3 @@ def paired_difference(first: Mapping[int, float], second: Mapping[int, float]) -
     """Pairing takes out what the class order does to both."""
     shared = sorted(first.keys() & second.keys())
     return interval([first[seed] - second[seed] for seed in shared]) if shared else None
-
-
-def verdict(rows: Mapping[str, Mapping[int, float]], unit: str) -> str:
-    """`rows` holds each method's score by seed, best first. A winner must be clear of every other."""
-    if len(rows) < 2:
-        return ""
-    (leader, scores), *others = rows.items()
-    differences = {label: paired_difference(scores, other) for label, other in others}
-    unclear = [label for label, found in differences.items() if not (found and found.is_above_zero)]
-    if not unclear:
-        label, found = next(iter(differences.items()))
-        assert found is not None
-        return (
-            f"{leader} is ahead of every other ranked method: of {label} by {found.mean:.1f} ± "
-            f"{found.margin:.1f} {unit} over {found.count} shared seeds."
-        )
-    named = ", ".join(unclear[:4]) + (f" and {len(unclear) - 4} more" if len(unclear) > 4 else "")
-    return f"No winner: the seeds do not separate {leader} from {named}."

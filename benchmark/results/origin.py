@@ -20,3 +20,12 @@ class Origin:
     """What has changed since it ran, such as the version of its method."""
     folder: Path | None = field(default=None, compare=False)
     """Where its predictions lie."""
+
+
+@dataclass(frozen=True)
+class Notice:
+    """Says what a site leaves out, and why."""
+
+    text: str
+    subjects: frozenset[str] = frozenset()
+    """The benchmarks and methods whose pages lack something because of it."""

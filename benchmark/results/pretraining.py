@@ -1,15 +1,24 @@
 """Which runs of continual pretraining may be compared, joined to their probes."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 
 from clbench.results.identity import code_key, line_key, reference_key, settings_key
+from clbench.results.intervals import paired_difference
 from clbench.results.probes import ProbeScores, measurement, newest
-from clbench.results.ranking import Entry, denominators, describe_settings, label_of, latest_per_seed
+from clbench.results.ranking import (
+    Entry,
+    denominators,
+    describe_settings,
+    label_of,
+    latest_per_seed,
+    local_mark,
+)
 from clbench.results.schema import Result, Stage
 
+RETRAIN = "retrain"
 _OF_STAGE_A = ("stage_a", "stage_a_epochs")
 
 
@@ -76,17 +85,28 @@ class Comparison:
         )
 
     def gain_over_retraining(self, point: Point) -> float | None:
-        """Points of accuracy on all classes, over the default run on A and B from random weights with the
-        same objective, budget and seeds."""
-        for other in self.points:
+        """Points of accuracy on all classes, over the built-in `retrain` with the same objective and budget,
+        on the seeds that both ran."""
+        if point.stage.is_stage_a:
+            return None
+        for other in sorted(self.points, key=lambda other: not other.runs[0].origin.entry):
             run = other.runs[0]
-            retrains = other.stage.data == "A+B" and run.starts_from == "random" and not run.changed_settings
+            retrains = run.method == RETRAIN and not run.changed_settings and not other.stage.is_stage_a
             alike = (other.objective, other.stage.budget) == (point.objective, point.stage.budget)
-            same_seeds = [run.seed for run in other.runs] == [run.seed for run in point.runs]
-            alike = alike and run.origin.superseded in ("", point.runs[0].origin.superseded)
-            if retrains and alike and same_seeds and other is not point and not point.stage.is_stage_a:
-                return point.accuracy("all") - other.accuracy("all")
+            if retrains and alike and run.origin.superseded in ("", point.runs[0].origin.superseded):
+                gain = paired_difference(point.as_row().by_seed, other.as_row().by_seed)
+                return gain.mean if gain and other is not point else None
         return None
+
+    def probe_rows(self) -> Iterator[Entry]:
+        """Each names the network that it probed."""
+        for point in self.points:
+            stage = f"stage {point.runs[0].stage_number}, " * bool(point.runs[0].stage_names)
+            probed = f"{point.as_row().label} ({stage}{point.runs[0].benchmark})"
+            for entry in (entry for scores in point.probes.values() for entry in scores.tasks.values()):
+                run = entry.runs[0]
+                mark = local_mark(run) * bool(point.runs[0].origin.entry)
+                yield replace(entry, label=f"{label_of(run)}{mark} after {probed}")
 
     def shows(self, results: Iterable[Result]) -> bool:
         return not {run.id for run in results}.isdisjoint(
@@ -99,7 +119,7 @@ def compare_strategies(results: Iterable[Result]) -> list[Comparison]:
     scratch = denominators(complete)
     probes: dict[str, list[Result]] = defaultdict(list)
     groups: dict[str, dict[str, list[Result]]] = defaultdict(lambda: defaultdict(list))
-    for run in complete:
+    for run in sorted(complete, key=lambda run: not run.origin.entry):
         if run.probe_of:
             # A local copy may stand beside an entry's.
             probes[run.probe_of] += [run] * all(run.id != other.id for other in probes[run.probe_of])
@@ -121,7 +141,16 @@ def compare_strategies(results: Iterable[Result]) -> list[Comparison]:
                 comparisons.append(
                     Comparison(points, _overrides(runs[0], runs[0].overrides.keys() - {"budgets"}))
                 )
-    return sorted(comparisons, key=lambda found: (found.custom, found.title, found.overrides))
+    return sorted(
+        comparisons,
+        key=lambda found: (
+            found.custom,
+            found.example.benchmark,
+            found.example.stage_number,
+            found.title,
+            found.overrides,
+        ),
+    )
 
 
 def _overrides(run: Result, keys: Iterable[str]) -> str:
@@ -136,6 +165,10 @@ def _points(
         assert run.stage is not None
         rows[line_key(run), run.stage.budget].append(run)
     points = [(line, _point(latest_per_seed(row), probes, scratch)) for (line, _), row in rows.items()]
+    if any(run.origin.entry for run in runs):
+        points = [
+            (line, replace(point, label=point.label + local_mark(point.runs[0]))) for line, point in points
+        ]
     lines = defaultdict(set)
     for line, point in points:
         lines[point.label, point.objective].add(line)
@@ -159,7 +192,8 @@ def _point(
     label = label_of(first, name)
     alike = defaultdict(list)
     for probe in (probe for run in runs for probe in probes.get(run.id, [])):
-        alike[measurement(probe), reference_key(probe), settings_key(probe), code_key(probe)].append(probe)
+        measured_by = measurement(probe) + local_mark(probe) * bool(first.origin.entry)
+        alike[measured_by, reference_key(probe), settings_key(probe), code_key(probe)].append(probe)
     entries = defaultdict(list)
     for (measured_by, key, *_), found in alike.items():
         # Every backbone of the point, on the same seeds: else the mean would lean towards one.

@@ -7,7 +7,7 @@ from statistics import fmean
 
 from clbench.protocol.registry import find_suite, suites
 from clbench.results.identity import shared_overrides, suite_key
-from clbench.results.ranking import Entry, describe_settings, rank
+from clbench.results.ranking import Entry, describe_settings, local_mark, rank
 from clbench.results.schema import Result
 
 ALL = "All"
@@ -84,8 +84,11 @@ def summarise_probe_suites(results: Iterable[Result]) -> list[SuiteSummary]:
         suite = max(fitting, key=lambda suite: (len(names & members[suite].keys()), -len(members[suite])))
         rankings = [ranking for ranking in rankings if ranking.example.benchmark in members[suite]]
         entries = defaultdict(list)
+        is_mixed = any(entry.runs[0].origin.entry for ranking in rankings for entry in ranking.entries)
         for entry in (entry for ranking in rankings for entry in ranking.entries):
-            entries[entry.label + ("" if entry.runs[0].trains_backbone else f", {FROZEN}")].append(entry)
+            # A ranking marks local rows only where it has verified ones itself.
+            label = entry.label.replace(" [local]", "") + local_mark(entry.runs[0]) * is_mixed
+            entries[label + ("" if entry.runs[0].trains_backbone else f", {FROZEN}")].append(entry)
         rows = {label: ProbeScores(newest(found), members[suite]) for label, found in sorted(entries.items())}
         scratch = {r.example.benchmark: r.reference.accuracy for r in rankings if r.reference}
         custom = any(ranking.example.custom for ranking in rankings)

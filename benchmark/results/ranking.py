@@ -46,6 +46,11 @@ class Entry:
         return _UNRANKED.get(self.runs[0].sees, "")
 
     @property
+    def is_bound(self) -> bool:
+        """It shows what is possible without the constraints of continual learning."""
+        return self.unranked_because in _UNRANKED.values()
+
+    @property
     def seeds(self) -> tuple[int, ...]:
         return tuple(run.seed for run in self.runs)
 
@@ -73,7 +78,7 @@ class Entry:
     @property
     def matrix(self) -> list[list[float]]:
         """The accuracy on each task after each task, averaged over seeds."""
-        rows = zip(*(run.accuracy for run in self.runs), strict=True)
+        rows = zip(*(run.accuracy_with_unseen for run in self.runs), strict=True)
         return [[fmean(cell) for cell in zip(*row, strict=True)] for row in rows]
 
     def metric(self, name: str) -> tuple[float, float | None] | None:
@@ -83,6 +88,12 @@ class Entry:
 
     def cost(self, name: str) -> float:
         return fmean(getattr(run.cost, name) for run in self.runs)
+
+    def first_seconds(self, run: Result) -> float:
+        """With nothing cached. Older results do not say what the cache saved, so their slowest seed stands."""
+        if run.trains_backbone or "cached_seconds" in run.cost.model_fields_set:
+            return run.cost.seconds + run.cost.cached_seconds
+        return max(other.cost.seconds for other in self.runs)
 
     def added_bytes(self, run: Result) -> int | None:
         """What it carries from task to task besides one backbone."""
@@ -203,16 +214,27 @@ def _ranking(group: Sequence[Result]) -> Ranking:
         rows[line_key(run)].append(run)
     entries = {key: entry for key, runs in rows.items() if (entry := _entry(runs))}
 
-    def authority(key: str) -> tuple[bool, bool, bool, float]:
+    def authority(key: str) -> tuple[bool, bool, bool, bool, float]:
         """Among equals the strongest, so that nobody gains by adding a feeble one."""
         origin = rows[key][0].origin
-        return not origin.superseded, origin.shipped, origin.trust == "rerun", entries[key].accuracy
+        return (
+            not origin.superseded,
+            origin.shipped,
+            origin.trust == "rerun",
+            bool(origin.entry),
+            entries[key].accuracy,
+        )
 
     # The other references become ordinary rows.
     chosen = max(
         (key for key, entry in entries.items() if entry.runs[0].is_reference), key=authority, default=None
     )
     scratch = entries[chosen].accuracy if chosen else None
+    if any(run.origin.entry for run in group):
+        entries = {
+            key: replace(entry, label=entry.label + local_mark(entry.runs[0]))
+            for key, entry in entries.items()
+        }
     labels = Counter(entry.label for key, entry in entries.items() if key != chosen)
     backbone_bytes = max(run.cost.backbone_bytes for run in group)
     for key, entry in entries.items():
@@ -238,6 +260,11 @@ def label_of(run: Result, name: str = "") -> str:
     return (
         (name or run.method) + f" ({details})" * bool(details) + " [superseded]" * bool(run.origin.superseded)
     )
+
+
+def local_mark(run: Result) -> str:
+    """For a run that stands among verified ones."""
+    return "" if run.origin.entry or run.origin.shipped else " [local]"
 
 
 def latest_per_seed(runs: Sequence[Result]) -> tuple[Result, ...]:

@@ -47,6 +47,8 @@ class Cost(Record):
     backbone_bytes: Count = 0
     """The part of `state_bytes` that the backbone alone would take. Like the next, 0 in older results."""
     prediction_flops: Count = 0
+    cached_seconds: Annotated[float, Field(ge=0, le=1e12)] = 0
+    """What other runs had spent on the features that this one found in the cache."""
     phases: dict[str, float] = Field(default_factory=dict)
 
 
@@ -216,6 +218,11 @@ class Result(RunIdentity):
         if self.status == "complete" and scenario.by_domain and not (ahead and len(self.domains) == tasks):
             raise ValueError("a domain-incremental result needs a name and an unseen_accuracy row per task")
         return self
+
+    @property
+    def accuracy_with_unseen(self) -> list[list[float]]:
+        ahead = self.unseen_accuracy or [[] for _ in self.accuracy]
+        return [seen + unseen for seen, unseen in zip(self.accuracy, ahead, strict=False)]
 
     @property
     def stage_number(self) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from clbench.results.identity import method_key, suite_key
+from clbench.results.identity import standing_key, suite_key
 from clbench.results.metrics import relative_score
 from clbench.results.ranking import Entry, Ranking
 
@@ -24,7 +24,8 @@ class Standing:
 
     @property
     def label(self) -> str:
-        return self.present[0].label
+        """With the mark of a local row, if it has one on any benchmark."""
+        return max((entry.label for entry in self.present), key=len)
 
     @property
     def unranked_because(self) -> str:
@@ -75,6 +76,16 @@ class Standings:
     def ranked(self) -> list[Standing]:
         return [row for row in self.rows if not row.unranked_because]
 
+    def mean_ranks(self) -> dict[str, float]:
+        """Among the ranked rows. Equal accuracies share their places."""
+
+        def place(entry: Entry, rivals: Sequence[Entry]) -> float:
+            ours, theirs = round(entry.accuracy, 9), [round(rival.accuracy, 9) for rival in rivals]
+            return sum(other > ours for other in theirs) + (theirs.count(ours) + 1) / 2
+
+        columns = list(zip(*(row.present for row in self.ranked), strict=True))
+        return {row.label: fmean(map(place, row.present, columns)) for row in self.ranked}
+
     def places_by_accuracy(self) -> dict[str, int]:
         """For the rows whose place would be another, as a weak denominator can cause."""
         in_order = sorted(self.ranked, key=lambda row: -(row.accuracy or 0))
@@ -101,8 +112,9 @@ def standings(benchmarks: Sequence[str], rankings: Iterable[Ranking]) -> list[St
 def _standings(benchmarks: Sequence[str], rankings: Mapping[str, Ranking]) -> Standings:
     lines: dict[str, list[dict[str, Entry]]] = defaultdict(list)
     for name, ranking in rankings.items():
-        for entry in ranking.entries:
-            alike = lines[method_key(entry.runs[0])]
+        # Verified rows join each other first.
+        for entry in sorted(ranking.entries, key=lambda entry: not entry.runs[0].origin.entry):
+            alike = lines[standing_key(entry.runs[0])]
             if not (free := next((line for line in alike if name not in line), None)):
                 alike.append(free := {})
             free[name] = entry

@@ -1,71 +1,82 @@
 "use strict";
 
-const NARROW = 640;
+// The address holds the filters and the ticks. A link, a reload and the Back button therefore all show the same.
+const filters = document.querySelector(".filters");
+const cards = [...document.querySelectorAll("[data-backbone]")];
+const rankings = [...document.querySelectorAll(".ranking")];
 
-function draw(element) {
-  const { data, layout } = JSON.parse(element.querySelector("script").textContent);
-  const style = getComputedStyle(element);
-  layout.font = { color: style.color, family: style.fontFamily };
-  layout.hoverlabel = { bgcolor: style.getPropertyValue("--card"), namelength: -1 };
-  if (element.clientWidth < NARROW && layout.showlegend) {
-    // The legend goes below, and must not take its room from the plot.
-    const lines = Math.min(12, Math.ceil(data.length / Math.max(1, Math.floor(element.clientWidth / 170))));
-    element.style.height = `${310 + 21 * lines}px`;
-    layout.legend = { orientation: "h", yref: "container", y: 0, yanchor: "bottom", maxheight: 0.5 };
+function remember(key, values) {
+  const address = new URL(location);
+  address.searchParams.delete(key);
+  for (const value of values) address.searchParams.append(key, value);
+  history.replaceState(null, "", address);
+}
+
+function showGaps(ranking) {
+  const pairs = JSON.parse(ranking.querySelector(".pairs").textContent);
+  const sentences = ranking.ticked.flatMap((first, place) =>
+    ranking.ticked.slice(place + 1).map((second) => {
+      const pair = pairs.find(([one, other]) => one === first && other === second);
+      return pair ? pair[2] : `This page has no gap between ${first} and ${second}. Use clbench compare on their runs.`;
+    }),
+  );
+  const items = sentences.map((sentence) => Object.assign(document.createElement("li"), { textContent: sentence }));
+  ranking.querySelector(".gaps").replaceChildren(...items);
+}
+
+function showRanking(ranking, asked) {
+  const views = [...ranking.querySelectorAll(".view")];
+  const view = views.find((each) => each.dataset.choices.split(" ").includes(filters.elements.replay.value || "all"));
+  for (const each of views) each.hidden = each !== view;
+  ranking.querySelector(".no-view").hidden = Boolean(view);
+  ranking.querySelector(".comparison").hidden = !view;
+  // In the order of the ranking, however the table is sorted.
+  const line = (box) => box.closest("tr").dataset.line;
+  const boxes = [...(view?.querySelectorAll("input") ?? [])].sort((a, b) => line(a) - line(b));
+  ranking.offered = boxes.map((box) => box.value);
+  const chosen = asked.getAll(`compare.${ranking.dataset.name}`);
+  const applies = chosen.some((name) => name === "" || ranking.offered.includes(name));
+  const wanted = applies ? chosen : JSON.parse(view?.dataset.leaders ?? "[]");
+  for (const box of boxes) box.checked = wanted.includes(box.value);
+  ranking.ticked = ranking.offered.filter((name) => wanted.includes(name));
+  showGaps(ranking);
+}
+
+function show() {
+  const asked = new URLSearchParams(location.search);
+  for (const select of filters?.elements ?? []) {
+    select.value = asked.get(select.name) ?? "";
+    if (select.selectedIndex < 0) select.value = "";
   }
-  Plotly.react(element, data, layout, { responsive: true, displayModeBar: false });
+  for (const card of cards) card.hidden = ![card.dataset.backbone, ""].includes(filters.elements.backbone.value);
+  for (const ranking of rankings) showRanking(ranking, asked);
+  drawVisible(document, true);
 }
 
-// What is closed or hidden has no width to draw in.
-function drawVisible(root, again = false) {
-  for (const element of root.querySelectorAll(".plot")) {
-    const visible = !element.closest("details:not([open]), [hidden]");
-    if (visible && (again || !element.data)) draw(element);
-  }
-}
-
-function sortKey(cell) {
-  if (cell.classList.contains("text")) return cell.textContent.toLowerCase();
-  const number = parseFloat(cell.dataset.value ?? cell.textContent.replaceAll(",", ""));
-  return Number.isNaN(number) ? null : number;
-}
-
-function sortBy(header) {
-  const before = header.getAttribute("aria-sort");
-  const startsAscending = header.classList.contains("text") || header.cellIndex === 0;
-  const ascending = before ? before === "descending" : startsAscending;
-  const body = header.closest("table").tBodies[0];
-  const keyed = [...body.rows].map((row) => [sortKey(row.cells[header.cellIndex]), row]);
-  // Gaps go last in either direction.
-  keyed.sort(([a], [b]) => (a === null) - (b === null) || ((a > b) - (a < b)) * (ascending ? 1 : -1));
-  body.append(...keyed.map(([, row]) => row));
-  for (const other of header.parentElement.cells) other.removeAttribute("aria-sort");
-  header.setAttribute("aria-sort", ascending ? "ascending" : "descending");
-}
-
-function setUpFilters(form) {
-  const cards = [...document.querySelectorAll("[data-backbone]")];
-  const rows = [...document.querySelectorAll("[data-replay]")];
-  const { backbone, replay } = form.elements;
+if (filters) {
+  const { backbone, replay } = filters.elements;
   for (const name of new Set(cards.map((card) => card.dataset.backbone))) backbone.add(new Option(name, name));
-  form.hidden = !cards.length;
-  replay.parentElement.hidden = !rows.length;
-  form.addEventListener("change", () => {
-    for (const card of cards) card.hidden = ![card.dataset.backbone, ""].includes(backbone.value);
-    for (const row of rows) row.hidden = ![row.dataset.replay, ""].includes(replay.value);
-    for (const group of document.querySelectorAll(".group")) {
-      group.hidden = [...group.querySelectorAll("[data-backbone]")].every((card) => card.hidden);
-    }
-    drawVisible(document, true);
+  backbone.parentElement.hidden = backbone.length < 3;
+  replay.parentElement.hidden = !rankings.length;
+  filters.hidden = backbone.parentElement.hidden && replay.parentElement.hidden;
+  filters.addEventListener("change", ({ target }) => {
+    remember(target.name, target.value ? [target.value] : []);
+    show();
   });
 }
-
-for (const button of document.querySelectorAll("th button")) {
-  button.addEventListener("click", () => sortBy(button.parentElement));
+for (const ranking of rankings) {
+  ranking.addEventListener("change", ({ target }) => {
+    const ticked = [...target.closest(".view").querySelectorAll("input:checked")].map((box) => box.value);
+    // An empty name stands for "none", which differs from not having chosen.
+    remember(`compare.${ranking.dataset.name}`, ticked.length ? ticked : [""]);
+    showRanking(ranking, new URLSearchParams(location.search));
+    drawVisible(ranking, true);
+  });
 }
 for (const details of document.querySelectorAll("details")) {
   details.addEventListener("toggle", () => drawVisible(details));
 }
-document.querySelectorAll(".filters").forEach(setUpFilters);
 matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => drawVisible(document, true));
-drawVisible(document);
+addEventListener("resize", () => drawVisible(document));
+addEventListener("pageshow", ({ persisted }) => persisted && show());
+show();

@@ -1,0 +1,65 @@
+"""The first page: what is measured, who leads, and where to go on."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from clbench.leaderboard.cells import as_relative
+from clbench.leaderboard.table import Table, page_of
+from clbench.results.ranking import Ranking
+
+LEADERS = 5
+_COLUMNS = (
+    "Rank",
+    "Method",
+    "vs. scratch",
+    "Mean rank",
+    "Accuracy",
+    "Last-Acc",
+    "Avg-Acc",
+    "Stored images",
+    "Checked",
+)
+
+Section = dict[str, Any]
+
+
+def example_of(rankings: Sequence[Ranking]) -> Section | None:
+    """A real row that shows what a relative score is: the leader of the largest ranking."""
+    scored = [found for found in rankings if found.ranked and found.ranked[0].relative is not None]
+    if not scored:
+        return None
+    entry = max(scored, key=lambda found: (not found.example.custom, len(found.ranked))).ranked[0]
+    return {"entry": entry, "relative": as_relative(entry.relative)}
+
+
+def leaders_of(kind: str, page: Section, description: str) -> Section:
+    """`page` is what fills a suite's or a benchmark's page."""
+    return {
+        "name": page["name"],
+        "page": page_of(kind, page["name"]),
+        "description": description,
+        "tops": list(_tops(page)),
+    }
+
+
+def _tops(page: Section) -> Iterator[Section]:
+    for section in page["rankings"]:
+        view, run = section["views"][0], section["run"]
+        if ranked := [row for row in view["table"].rows if not row.is_aside]:
+            table = replace(view["table"], rows=ranked[:LEADERS], footnote="")
+            short = table.without(*set(table.columns) - set(_COLUMNS))
+            yield _top(run.backbone, run.custom, section["overrides"], short, len(ranked) - LEADERS)
+    for section in page["summaries"]:
+        summary = section["summary"]
+        yield _top(summary.backbone, summary.custom, summary.overrides, section["table"], 0)
+    for section in page["comparisons"]:
+        comparison = section["comparison"]
+        table = replace(section["table"], footnote="").without(
+            "A's classes", "B's classes", "Objective", "Sees", "Seeds", "Compute"
+        )
+        yield _top(comparison.title, comparison.custom, comparison.overrides, table, 0)
+
+
+def _top(title: str, is_custom: bool, overrides: str, table: Table, more: int) -> Section:
+    return {"title": title, "custom": is_custom, "overrides": overrides, "table": table, "more": max(0, more)}
