@@ -47,7 +47,7 @@ def method_cell(entry: Entry, label: str, aside: str = "") -> Cell:
 
 
 def checked_cell(entries: Sequence[Entry]) -> Cell:
-    """The weakest mark among them. It leads to their entry, or to the list of entries if they have several."""
+    """The weakest mark among them. It leads to their entry, or to a list if they have several."""
     origins = [run.origin for entry in entries for run in entry.runs]
     marks, names = {origin.trust for origin in origins}, sorted({origin.entry for origin in origins} - {""})
     mark = next(mark for mark in ("self-reported", "rescored", "rerun") if mark in marks)

@@ -55,6 +55,8 @@ def _tops(page: Section) -> Iterator[Section]:
         yield _top(summary.backbone, summary.custom, summary.overrides, section["table"], 0)
     for section in page["comparisons"]:
         comparison = section["comparison"]
+        if any(comparison.example.stage_number < len(found["names"]) for found in page["sequences"]):
+            continue
         table = replace(section["table"], footnote="").without(
             "A's classes", "B's classes", "Objective", "Sees", "Seeds", "Compute"
         )

@@ -79,7 +79,7 @@ def write_pages(
     files: Mapping[str, Path] | None = None,
     repository: str = "",
 ) -> None:
-    """`files` are copied in. What an earlier call wrote and this one does not is removed, and nothing else is."""
+    """`files` are copied in. Only what an earlier call wrote, and this one does not, is removed."""
     with _writing(folder) as plotly:
         shared = {"plotly": plotly, "repository": repository, "manual": MANUAL * (folder / MANUAL).is_file()}
         for name, (template, content) in pages.items():

@@ -43,8 +43,8 @@ def strategy_table(comparison: Comparison, name: str = "") -> Table:
 def strategy_notes(comparison: Comparison) -> list[str]:
     notes = [
         "B is the stage that is being learnt, and A is all that came before it. Stage A is the first stage, "
-        "trained from random weights. Each row counts only its own images and compute, not those of the network "
-        "that it starts from. Accuracies are among all the classes that a network knows."
+        "trained from random weights. Each row counts only its own images and compute, not those of the "
+        "network that it starts from. Accuracies are among all the classes that a network knows."
     ]
     if any(not run.checks.batch_independent for p in comparison.points for run in p.runs if run.checks):
         notes.append("Some of these runs predict differently alone and in a batch: see `clbench check`.")

@@ -1,6 +1,6 @@
 """What the pages show of a ranking and of a suite's standings.
 
-Each comes in a view for every choice of the Replay filter, so that ranks, gaps and verdict follow that choice.
+Each comes in a view for every choice of the Replay filter, so that ranks, gaps and verdict follow it.
 """
 
 from collections import Counter

@@ -147,7 +147,7 @@ def standings_table(standings: Standings, name: str, gaps: Gaps | None = None) -
             "Rank": Cell("" if aside else f"{place}{elsewhere}", place),
             "Method": method_cell(present[0], label, aside),
             "vs. scratch": Cell(as_relative(standing.relative) + of_relative),
-            **{"Mean rank": Cell(GAP if aside else rounded(ranks[label])) for _ in each[:1]},
+            **({"Mean rank": Cell(GAP if aside else rounded(ranks[label]))} if each else {}),
             "Accuracy": Cell(GAP if standing.accuracy is None else rounded(standing.accuracy) + of_accuracy),
             "vs. first": _behind(known, present, first[0].present if place > 1 and not aside else []),
             **{

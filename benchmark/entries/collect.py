@@ -72,8 +72,8 @@ def _runs_of(entry: Verification) -> list[str]:
 
 def _loss(entry: Verification) -> str:
     count = len(_runs_of(entry))
-    runs = "The one run" if count == 1 else f"All {count:,} runs"
-    return f"{runs} of the entry {entry.name} {'is' if count == 1 else 'are'} left out, because the entry fails its checks."
+    runs = "Its one run is" if count == 1 else f"All its {count:,} runs are"
+    return f"The entry {entry.name} fails its checks. {runs} left out."
 
 
 def _left_out(entry: Verification) -> Notice:

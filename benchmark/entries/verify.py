@@ -110,8 +110,8 @@ def refuse_copies(entries: Sequence[Verification]) -> None:
         is_own = not run.is_shared or all(other.is_shared for other in entry.results.values())
         if holder is not entry and is_own and entry.passed and holder.passed:
             entry.problems.append(
-                f"{entry.folder} is a duplicate: the entry {holder.name} already holds its run of {run.method} "
-                f"on {run.benchmark}, {run.id}. Remove it, or pack only your own runs."
+                f"{entry.folder} is a duplicate: the entry {holder.name} already holds its run of "
+                f"{run.method} on {run.benchmark}, {run.id}. Remove it, or pack only your own runs."
             )
 
 

@@ -55,7 +55,7 @@ def code_key(run: RunIdentity) -> str:
 
 
 def standing_key(run: Result) -> str:
-    """Equal for one row of a suite's table. Its benchmarks differ in their recipes, and may in their entries."""
+    """Equal for one row of a suite's table. Its benchmarks may differ in recipe and entry."""
     return fingerprint([run.method, run.changed_settings, run.execution, code_key(run)])
 
 

@@ -90,7 +90,7 @@ class Entry:
         return fmean(getattr(run.cost, name) for run in self.runs)
 
     def first_seconds(self, run: Result) -> float:
-        """With nothing cached. Older results do not say what the cache saved, so their slowest seed stands."""
+        """With nothing cached. Older results do not record the cache, so their slowest seed stands."""
         if run.trains_backbone or "cached_seconds" in run.cost.model_fields_set:
             return run.cost.seconds + run.cost.cached_seconds
         return max(other.cost.seconds for other in self.runs)

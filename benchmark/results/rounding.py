@@ -1,4 +1,4 @@
-"""One way to round a score. Halves go away from zero, as in a spreadsheet, so an export agrees with its page."""
+"""One way to round a score. Halves go away from zero, as in a spreadsheet, so exports agree with pages."""
 
 from decimal import ROUND_HALF_UP, Decimal
 
