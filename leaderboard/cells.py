@@ -38,6 +38,8 @@ def as_range(accuracy: float, images: int) -> str:
 
 
 def cost_cell(entry: Entry, name: str) -> Cell:
+    if name == "memory_images" and entry.is_bound:
+        return Cell("all")
     found = COSTS[name].of(entry)
     return Cell(COSTS[name].text(entry) or GAP, found[0] if found else None)
 

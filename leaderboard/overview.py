@@ -18,7 +18,6 @@ _COLUMNS = (
     "Last-Acc",
     "Avg-Acc",
     "Stored images",
-    "Checked",
 )
 
 Section = dict[str, Any]
@@ -58,7 +57,7 @@ def _tops(page: Section) -> Iterator[Section]:
         if any(comparison.example.stage_number < len(found["names"]) for found in page["sequences"]):
             continue
         table = replace(section["table"], footnote="").without(
-            "A's classes", "B's classes", "Objective", "Sees", "Seeds", "Compute"
+            "Checked", "A's classes", "B's classes", "Objective", "Sees", "Seeds", "Compute"
         )
         yield _top(comparison.title, comparison.custom, comparison.overrides, table, 0)
 

@@ -107,15 +107,12 @@ def _writing(folder: Path) -> Iterator[str]:
 
 
 def _write(path: Path, template: str, shared: Mapping[str, str], content: Mapping[str, Any]) -> None:
-    given = {
-        "repository": "",
-        "manual": "",
-        "notices": [],
-        "glossary": _glossary(content),
-        **shared,
-        **content,
-    }
-    write_text(path, _TEMPLATES.get_template(template).render(given), durable=False)
+    write_text(path, render(template, {**shared, **content}), durable=False)
+
+
+def render(template: str, content: Mapping[str, Any]) -> str:
+    defaults = {"repository": "", "manual": "", "notices": [], "glossary": _glossary(content)}
+    return _TEMPLATES.get_template(template).render(defaults | dict(content))
 
 
 def _write_assets(folder: Path) -> str:

@@ -69,7 +69,7 @@ def task_table(comparison: Comparison, measured_by: str, name: str = "") -> Tabl
     return Table.of(
         name,
         (
-            _names(point) | {task: as_both(point.probes[measured_by].tasks.get(task)) for task in tasks}
+            {**_names(point), **{task: as_both(point.probes[measured_by].tasks.get(task)) for task in tasks}}
             for point in points
         ),
         TEXT_COLUMNS,

@@ -28,6 +28,26 @@ def private_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def empty_pages_rendered_once():
+    """Every run writes a site. Its pages without results would take longer than a tiny run itself."""
+    from clbench.leaderboard import pages
+
+    render, rendered = pages.render, {}
+
+    def remembering(template, content):
+        subject = content.get("suite") or content.get("benchmark") or content
+        if subject.get("is_filled", subject.get("has_results", True)):
+            return render(template, content)
+        if (key := repr(content)) not in rendered:
+            rendered[key] = render(template, content)
+        return rendered[key]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(pages, "render", remembering)
+        yield
+
+
 @pytest.fixture(autouse=True)
 def default_logging():
     """A command turns progress messages on for the whole process."""

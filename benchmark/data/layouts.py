@@ -72,7 +72,9 @@ def _domain_offsets(source: Source, columns: Mapping[str, list[str] | None]) -> 
     info = DATASETS[source.name]
     if not info.domains:
         return None
-    by_name = {name: at * info.classes for at, name in enumerate(info.domains) if "domain" in columns}
+    by_name: dict[int | str, int] = {
+        name: at * info.classes for at, name in enumerate(info.domains) if "domain" in columns
+    }
     numbered = enumerate(columns.get("domain") or ())
     return {**by_name, **{value: by_name[name] for value, name in numbered if name in by_name}}
 

@@ -30,7 +30,8 @@ def read_domains(root: Path, left_out: LeftOut) -> Listing:
             f"In {root}, {some_of(flat)} holds no class folders. Domains need the layout DOMAIN/CLASS/IMAGE."
         )
     files: dict[SplitName, list[tuple[str, str]]] = {}
-    domain_of, tested = {}, set()
+    domain_of: dict[str, str] = {}
+    tested: set[Path] = set()
     source = f"the folders {' and '.join(splits)}" if splits else ""
     for split, place in places:
         listing = read_folders(place, left_out)

@@ -170,7 +170,7 @@ def _parse(header: list[str], cells: list[str], base: Path) -> tuple[str, str, d
     """The split, the file, and the label with any domain."""
     row = dict(zip_longest(header, cells, fillvalue=""))
     path, split = row["path"], row.get("split", "train")
-    names = {
+    names: dict[str, str] = {
         role: unicodedata.normalize("NFC", " ".join(row[role].split()))
         for role in ("label", "domain")
         if role in row

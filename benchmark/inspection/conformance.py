@@ -44,15 +44,14 @@ PRETRAINING = BENCHMARK.model_copy(
         "stages": Stages(budgets=(90,)),
     }
 )
-DOMAINS = Benchmark(
-    **BENCHMARK.model_dump()
-    | {
+DOMAINS = BENCHMARK.model_copy(
+    update={
         "scenario": "domain-incremental",
         "dataset": "digits-domains",
         "task_sizes": None,
         "class_order": "seeded",
-        "train_per_class": 5,
-        "test_per_class": 2,
+        "train_per_class": 3,
+        "test_per_class": 1,
     }
 )
 SMALL_SETTINGS = {"epochs": 2, "batch_size": 8, "memory_size": 12, "ssl.hidden": 32, "ssl.projection": 16}

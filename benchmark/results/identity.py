@@ -31,7 +31,8 @@ def reference_key(run: RunIdentity) -> str:
 
 def question_key(run: RunIdentity) -> str:
     """Equal for the same command, even if the benchmark or its images have changed in between."""
-    return fingerprint([run.benchmark, run.overrides, run.input, run.architecture])
+    stages = [len(run.stage_names)] if run.stage_names else []
+    return fingerprint([run.benchmark, run.overrides, run.input, run.architecture, *stages])
 
 
 def ranking_key(run: RunIdentity) -> str:

@@ -5,7 +5,7 @@ import pytest
 
 import clbench
 from clbench.results.identity import run_id
-from support.runs import Lab, write
+from support.runs import TINY_TOML, Lab, write
 
 HOSTILE = "</script><img src=x onerror=alert(1)>{{ 7 * 7 }}\"'"
 
@@ -22,8 +22,9 @@ def filled(tmp_path_factory):
     write(lab.out / "other" / "result.json", renamed.model_dump_json())
     lab.analysis = clbench.analyze("ncm", benchmark=lab.benchmark, out=lab.out).page
     lab.for_pretraining()
-    write(lab.benchmark, lab.benchmark.read_text().replace('"tiny"', '"stages"'))
-    lab.run("warm-start,retrain", reference=True)
+    stages = write(lab.folder / "stages.toml", lab.benchmark.read_text().replace('"tiny"', '"stages"'))
+    write(lab.benchmark, TINY_TOML)
+    lab.run("warm-start,retrain", benchmark=stages, reference=True)
     lab.hostile, lab.site = HOSTILE, lab.out / "site"
     return lab
 

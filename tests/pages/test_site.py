@@ -1,11 +1,11 @@
 import csv
 import io
-import json
 import re
 import shutil
 import signal
 import subprocess
 import sys
+from statistics import stdev
 from urllib.request import ProxyHandler, build_opener
 
 import pytest
@@ -18,6 +18,7 @@ from clbench.leaderboard.export import as_csv, as_latex, as_markdown
 from clbench.leaderboard.table import Table, slug
 from clbench.protocol.registry import benchmarks
 from clbench.results.ranking import rank
+from support.pages import figure
 from support.runs import write
 
 NASTY = Table.of(
@@ -40,14 +41,14 @@ NASTY = Table.of(
 
 
 def test_the_plot_holds_each_methods_mean_curve(filled):
-    figure = re.findall(
-        r'application/json">(.*?)</script>', (filled.site / "benchmark-tiny.html").read_text()
-    )[0]
-    curves = {trace["name"]: trace["y"] for trace in json.loads(figure)["data"]}
+    traces = figure(filled.site / "benchmark-tiny.html", "Accuracy after each task")["data"]
+    curves = {trace["name"]: trace["y"] for trace in traces if "name" in trace}
+    band = next(trace["y"] for trace in traces if trace.get("meta") == "slca" and "fill" in trace)
     slca = [result for result in filled.report.results if result.method == "slca"]
-    assert curves.keys() > {"slca", "ncm", "scratch (reference)", "joint (reference)"}
+    assert curves.keys() > {"slca", "ncm", "scratch (bound)", "joint (bound)"}
     assert curves["slca"][0] == pytest.approx(sum(result.accuracy[0][0] for result in slca) / 2)
     assert curves["slca"][-1] == pytest.approx(sum(result.score for result in slca) / 2)
+    assert band[2] - band[3] == pytest.approx(2 * stdev(result.score for result in slca), abs=1e-5)
 
 
 def test_every_link_within_the_site_leads_somewhere(filled):
@@ -91,7 +92,8 @@ def test_pages_of_removed_results_go_and_other_files_stay(filled, tmp_path):
     write(tmp_path / "mine.html", "mine")
     clbench.build_leaderboard(filled.out, out=tmp_path)
     clbench.build_leaderboard(filled.report.folders[0], out=tmp_path)
-    assert sorted(path.name for path in tmp_path.glob("m*.html")) == ["method-slca.html", "mine.html"]
+    assert [path.name for path in tmp_path.glob("run-*")] == [f"run-{filled.report.results[0].id}.html"]
+    assert (tmp_path / "mine.html").exists()
 
 
 @given(st.text(), st.text())
@@ -104,7 +106,7 @@ def test_any_name_gives_a_file_name_of_its_own(first, second):
 def test_exports_keep_text_as_text():
     cells = [row[0] for row in csv.reader(io.StringIO(as_csv(NASTY)))]
     assert cells[5:8] == ["'=1+1", "'@x", "'-cmd"]
-    assert ",-1.5 ± 0.2" in as_csv(NASTY)
+    assert as_csv(NASTY).splitlines()[5] == "'=1+1,-1.5,0.2"
     assert as_markdown(NASTY).splitlines()[-1] == r"| a\|b \<i\> | -1.5 ± 0.2 |"
     assert r"a\_b \& 50\% \#1 \$x\$ \{y\}" in as_latex(NASTY)
 

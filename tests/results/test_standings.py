@@ -1,11 +1,12 @@
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from clbench.leaderboard.tables import reference_note, standings_notes, standings_table
+from clbench.leaderboard.tables import ranking_notes, reference_note, standings_notes, standings_table
 from clbench.results import shipped
-from clbench.results.intervals import paired_difference, verdict
+from clbench.results.intervals import paired_difference
 from clbench.results.origin import Origin
 from clbench.results.ranking import rank
 from clbench.results.standings import standings
@@ -40,11 +41,32 @@ def test_paired_intervals_are_scipys(pairs):
     )
 
 
-def test_no_winner_is_declared_inside_the_noise():
-    leader = {1: 50, 2: 40, 3: 60}
-    assert verdict({"a": leader, "b": {1: 48, 2: 38.1, 3: 57.9}}, "points").startswith("a is ahead")
-    assert verdict({"a": leader, "b": {1: 40, 2: 41, 3: 50}}, "points").startswith("No winner")
-    assert verdict({"a": leader, "b": {1: 48, 2: 38, 3: 58.1}, "c": {1: 5}}, "points").endswith("a from c.")
+def test_without_predictions_the_seeds_alone_judge_a_lead(invent):
+    def verdict(**rows):
+        runs = [
+            invent(name, "x", score, seed=seed, id=f"{name}{seed}")
+            for name in rows
+            for seed, score in enumerate(rows[name])
+        ]
+        return ranking_notes(rank(runs)[0])[0]
+
+    assert verdict(a=(50, 40, 60), b=(48, 38.1, 57.9)).startswith("a is ahead")
+    assert verdict(a=(50, 40, 60), b=(40, 41, 50)).startswith("No winner")
+    assert "the lead of a over c. Its lead over the other" in verdict(
+        a=(50, 40, 60), b=(48, 38, 58.1), c=(5,)
+    )
+
+
+def test_a_suites_row_joins_entries_and_has_scipys_mean_rank(invent):
+    scores = {"a": (50, 70, 10), "b": (40, 70, 30), "c": (60, 20, 20)}
+    results = [
+        invent(name, benchmark, score).with_origin(Origin(f"entry-{benchmark}", "rescored"))
+        for name, row in scores.items()
+        for benchmark, score in zip("xyz", row, strict=True)
+    ]
+    (found,) = standings("xyz", rank(results))
+    expected = stats.rankdata(-np.array(list(scores.values())), axis=0).mean(axis=1)
+    assert found.mean_ranks() == pytest.approx(dict(zip(scores, expected, strict=True)))
 
 
 def test_a_suite_ranks_by_relative_score_flags_accuracy_and_shows_gaps(invent):
@@ -55,11 +77,11 @@ def test_a_suite_ranks_by_relative_score_flags_accuracy_and_shows_gaps(invent):
         for benchmark, value in zip("xy", row, strict=False)
     ]
     (found,) = standings(["x", "y"], rank(results))
-    assert [row[:4] for row in standings_table(found, "").texts()] == [
-        ["1 (2 by accuracy)", "lucky", "+150.0%", "35.0"],
-        ["2 (1 by accuracy)", "solid", "+90.0%", "50.0"],
-        ["", "partial (unranked: lacks a benchmark)", "-", "-"],
-        ["", "scratch (the denominator)", "-", "27.5"],
+    assert [row[:5] for row in standings_table(found, "").texts()] == [
+        ["1 (2 by accuracy)", "lucky", "+150.0%", "1.5", "35.0"],
+        ["2 (1 by accuracy)", "solid", "+90.0%", "1.5", "50.0"],
+        ["", "partial (unranked: lacks a benchmark)", "-", "-", "-"],
+        ["", "scratch (reference)", "-", "-", "27.5"],
     ]
     (without,) = standings(["x", "y"], rank(results[1:]))
     assert (without.ranked, without.rows[0].unranked_because) == ([], "lacks a reference")
@@ -73,9 +95,9 @@ def test_without_any_reference_a_suite_ranks_by_accuracy_and_says_why(invent):
     ]
     (found,) = standings(["cifar100-cil-10", "cub200-cil-10"], rank(results))
     # Student's t for 2 degrees of freedom is 4.303, and the standard error 1 / sqrt(3).
-    assert [row[:5] for row in standings_table(found, "").texts()] == [
-        ["1", "ranpac", "-", "82.0 ± 2.5", "-"],
-        ["2", "ncm", "-", "62.0 ± 2.5", "-20.0 ± 0.0"],
+    assert [row[:4] for row in standings_table(found, "").texts()] == [
+        ["1", "ranpac", "82.0 ± 2.5", "-"],
+        ["2", "ncm", "62.0 ± 2.5", "-20.0 (-20.0 to -20.0)"],
     ]
     notes = standings_notes(found)
     assert "not those of Zhang et al. (2023), and no scratch reference of tiny-resnet" in notes[0]
@@ -109,7 +131,9 @@ def test_a_shipped_reference_beats_any_other_and_is_not_run_again(lab, monkeypat
 
 def test_of_several_references_the_strongest_is_the_denominator(invent):
     strong, feeble = (
-        invent("scratch", "x", 30),
+        invent("scratch", "x", 30).with_origin(Origin("first", "rescored")),
         invent("scratch", "x", 2).with_origin(Origin("later", "rescored")),
     )
     assert rank([invent("a", "x", 60), strong, feeble])[0].entries[0].relative == 1
+    # A local run does not move the scores of verified rows.
+    assert rank([invent("a", "x", 60), strong, invent("scratch", "x", 50)])[0].entries[0].relative == 1

@@ -33,9 +33,14 @@ input = { image_size = 16, test_crop = 1.0, min_crop_area = 0.8 }
 recipe = { epochs = 2, batch_size = 8, backbone_lr = 3e-3, head_lr = 0.03, momentum = 0.5 }
 scratch = { epochs = 3, batch_size = 8, lr = 1e-2 }
 """
+_DOMAINS = (
+    'scenario = "domain-incremental"\ndataset = "digits-domains"\ntasks = 3\ntrain_per_class = 6\n'
+    + _STREAM[_STREAM.index("test_per_class") :]
+)
 _BENCHMARKS = {
     "class-incremental": _STREAM,
     "task-incremental": f'scenario = "task-incremental"\n{_STREAM}',
+    "domain-incremental": _DOMAINS,
     "probe": f'backbone = "tiny-vit"\n{PROBE_TOML}',
 }
 _SSL = {
@@ -78,6 +83,14 @@ CASES = {
     "rate-of-zero": {"method": "slca", "settings": {"backbone_lr": 0}},
     "task-incremental": {"method": "finetune", "scenario": "task-incremental"},
     "task-incremental-sweep": {"method": "linear", "scenario": "task-incremental", "overrides": _SWEEP},
+    "domains": {"method": "slca", "scenario": "domain-incremental"},
+    "s-iprompts": {"method": "s-iprompts", "scenario": "domain-incremental", "settings": {"clusters": 2}},
+    "cassle": {
+        "method": "cassle",
+        "scenario": "pretraining",
+        "settings": {"ssl.hidden": 16, "ssl.projection": 8, "distill_hidden": 16, "base_lr": 0.01},
+        "overrides": {"budgets": [24], "probes": [], "stage_a_epochs": 1},
+    },
     "probe": {"method": "finetune", "scenario": "probe"},
     "probed-pretraining": {"method": "continual", "scenario": "pretraining", "overrides": {"budgets": [44]}},
     **{

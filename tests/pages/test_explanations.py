@@ -1,0 +1,201 @@
+"""What the pages say about their figures, and that the exports say the same."""
+
+import csv
+import io
+import json
+from dataclasses import replace
+from decimal import ROUND_HALF_UP, Decimal
+from pathlib import Path
+
+import pytest
+
+import clbench
+from clbench.entries.collect import collect
+from clbench.leaderboard import published
+from clbench.leaderboard.export import as_csv, as_latex
+from clbench.leaderboard.site import Leaderboard
+from clbench.leaderboard.tables import ranking_notes, ranking_table
+from clbench.methods import METHODS
+from clbench.results.pretraining import compare_strategies
+from clbench.results.ranking import rank
+from support.pages import figure, links, text_of
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture(scope="module")
+def results(filled):
+    return collect([filled.out]).results
+
+
+@pytest.fixture(scope="module")
+def tables(results):
+    return Leaderboard(results).tables()
+
+
+def row_of(table, method):
+    return next(dict(zip(table.columns, row, strict=True)) for row in table.texts() if method in row)
+
+
+def test_the_first_page_has_an_example_and_reaches_every_benchmark(filled):
+    assert "That is a relative score of" in text_of(filled.site / "index.html")
+    reached = {
+        *links(filled.site / "index.html"),
+        *(link for page in filled.site.glob("suite-*") for link in links(page)),
+    }
+    assert {
+        "benchmark-sketch345-cil-10.html",
+        "benchmark-tiny.html",
+        "benchmark-imagenet-100-900.html",
+    } <= reached
+
+
+def test_every_heading_is_defined(tables):
+    from clbench.leaderboard.pages import meanings_of
+
+    undefined = {
+        column for table in tables.values() for column in table.columns if column not in meanings_of(table)
+    }
+    assert undefined == set()
+
+
+def test_every_built_in_method_has_a_card_that_claims_only_the_agreement_that_is_tested(filled):
+    from clbench.leaderboard.method_page import built_in_cards
+
+    cards, compared = (
+        built_in_cards(),
+        json.loads((ROOT / "tests/built_in_methods/agreement.json").read_text()),
+    )
+    assert all(cards[name].how and cards[name].stores for name in METHODS)
+    assert {
+        name for name in METHODS if "tiny network" in cards[name].agreement
+    } == compared.keys() & METHODS.keys()
+    page = text_of(filled.site / "method-slca.html")
+    assert all(part in page for part in ("ICCV (2023)", "A mean and a covariance", "91.53 ± 0.28"))
+
+
+def test_one_seed_separates_what_clbench_compare_separates():
+    lite = [run for run in collect([ROOT / "submissions" / "lite-baselines"]).results if run.seed == 1993]
+    slca, finetune = (next(run for run in lite if run.method == name) for name in ("slca", "finetune"))
+    (ranking,) = rank([slca, finetune])
+    assert ranking_notes(ranking)[0].startswith(
+        "slca is ahead of every other ranked method by more than noise"
+    )
+    gap = clbench.compare(finetune.origin.folder, slca.origin.folder).gap
+    assert row_of(ranking_table(ranking), "finetune")["vs. first"] == str(
+        replace(gap, points=-gap.points, low=-gap.high, high=-gap.low)
+    )
+
+
+def test_the_gap_to_retraining_is_to_retrain_alone(results):
+    runs = {run.method: run for run in results if run.stage and run.stage.budget == 44}
+    lucky = runs["retrain"].in_distribution.model_copy(update={"all": 100})
+    rival = runs["retrain"].model_copy(
+        update={"method": "from-random", "id": "rival", "in_distribution": lucky}
+    )
+    (comparison,) = compare_strategies([rival, *runs.values()])
+    gains = {point.label: comparison.gain_over_retraining(point) for point in comparison.points}
+    base = runs["retrain"].score
+    assert gains == pytest.approx(
+        {"from-random": 100 - base, "warm-start": runs["warm-start"].score - base, "retrain": None}
+    )
+
+
+def test_probes_are_on_their_own_page_their_methods_page_and_in_the_export(filled, results):
+    for name in ("benchmark-probe.html", "method-linear.html"):
+        assert "linear after retrain, supervised, 100 images (stages) frozen" in text_of(filled.site / name)
+    assert "not run" not in text_of(filled.site / "benchmark-probe.html")
+    assert {run.id for run in results} <= set(clbench.leaderboard_frame(filled.out, per_seed=True)["run"])
+
+
+def test_the_time_of_a_frozen_method_is_that_of_a_first_run(lab, monkeypatch, tmp_path):
+    monkeypatch.setenv("CLBENCH_CACHE", str(tmp_path / "cache"))
+    cold, warm = lab.run("ncm", seeds="1993,1996").results
+    assert cold.cost.cached_seconds == 0 < warm.cost.cached_seconds < cold.cost.seconds
+
+    def time_of(*costs):
+        older = cold.cost.model_dump(exclude={"cached_seconds"})
+        runs = [
+            run.model_copy(update={"cost": type(run.cost)(**older | cost)})
+            for run, cost in zip((cold, warm), costs, strict=True)
+        ]
+        return row_of(ranking_table(rank(runs)[0]), "ncm")["Time"]
+
+    assert time_of({"seconds": 20, "cached_seconds": 0}, {"seconds": 1, "cached_seconds": 17}) == "19 s"
+    assert time_of({"seconds": 20}, {"seconds": 1}) == "20 s"
+
+
+def test_older_results_show_the_time_of_their_cold_run():
+    ranking = rank(collect([ROOT / "submissions" / "lite-baselines"]).results)[0]
+    slowest = max(run.cost.seconds for entry in ranking.entries for run in entry.runs if run.method == "ncm")
+    assert row_of(ranking_table(ranking), "ncm")["Time"] == f"{slowest:.0f} s"
+
+
+def test_a_suite_without_a_reference_shows_plain_accuracies():
+    table = clbench.leaderboard_frame(ROOT / "submissions" / "linear-evaluation", table="task-incremental")
+    assert "vs. scratch" not in table
+    assert float(table["cifar100-til-10"][0]) == pytest.approx(76.5, abs=0.1)
+
+
+def test_galashovs_supervised_rows_are_on_their_own_weights():
+    rows = [
+        row
+        for row in published.figures()
+        if row["paper"] == "galashov" and row["row"].endswith("evaluation, Supervised")
+    ]
+    assert {row["backbone"] for row in rows} == {"resnet50 with their own supervised weights"}
+
+
+def test_the_ranking_counts_stored_images_and_sets_the_bounds_apart(tables):
+    table = tables["tiny"]
+    assert [row_of(table, name)["Stored images"] for name in ("replay", "slca")] == ["120", "0"]
+    assert [row.cells[1].text.split()[0] for row in table.rows if row.is_bound] == ["joint", "scratch"]
+
+
+def test_latex_has_minus_signs_and_explains_its_plus_minus(tables):
+    latex = as_latex(tables["tiny"])
+    assert r"$\pm$ gives the 95\% interval" in latex
+    assert "$-$" in latex
+    assert "& - " not in latex
+
+
+def test_every_csv_reads_back_as_numbers_without_apostrophes(tables):
+    for table in (
+        tables[name] for name in ("tiny", "stages", "stages-probes-1-each", "published-class-incremental")
+    ):
+        rows = list(csv.DictReader(io.StringIO(as_csv(table))))
+        assert len(rows) == len(table.rows)
+        assert not any(cell.startswith("'") or "±" in cell for row in rows for cell in row.values())
+    mean, margin = row_of(tables["tiny"], "slca")["Last-Acc"].split(" ± ")
+    row = next(row for row in csv.DictReader(io.StringIO(as_csv(tables["tiny"]))) if row["Method"] == "slca")
+    assert (row["Last-Acc"], row["Last-Acc margin"]) == (mean, margin)
+
+
+def test_a_csv_file_with_accents_says_that_it_is_utf_8(cli, lab, tmp_path):
+    (tmp_path / "été.py").write_text(
+        "from clbench.methods.ncm import NearestClassMean as N\nclass E(N): pass"
+    )
+    lab.run(tmp_path / "été.py")
+    cli("leaderboard runs --format csv --out all.csv")
+    assert (tmp_path / "all.csv").read_bytes().startswith(b"\xef\xbb\xbf")
+
+
+def test_a_spreadsheet_rounds_the_export_to_the_pages_figures():
+    folder = ROOT / "submissions" / "lite-baselines"
+    table = ranking_table(rank(collect([folder]).results)[0])
+    page = {row[1].split()[0]: row[3].partition(" ±")[0] for row in table.texts()}
+    for row in csv.DictReader(io.StringIO(clbench.export_table(folder, format="csv").text)):
+        assert str(Decimal(row["accuracy"]).quantize(Decimal("0.1"), ROUND_HALF_UP)) == page[row["name"]]
+
+
+def test_the_heat_maps_text_reads_on_all_its_colours(filled):
+    def luminance(colour):
+        shares = [int(colour[at : at + 2], 16) / 255 for at in (1, 3, 5)]
+        linear = [share / 12.92 if share <= 0.04045 else ((share + 0.055) / 1.055) ** 2.4 for share in shares]
+        return sum(weight * share for weight, share in zip((0.2126, 0.7152, 0.0722), linear, strict=True))
+
+    (heat,) = figure(
+        filled.site / "method-slca.html", "Accuracy on each task after each task, averaged over seeds"
+    )["data"]
+    ink = luminance(heat["textfont"]["color"])
+    assert min((luminance(colour) + 0.05) / (ink + 0.05) for _, colour in heat["colorscale"]) > 4.5
