@@ -209,7 +209,7 @@ def _table(
 def _behind(gaps: Gaps, rival: Rival, first: Rival) -> Cell:
     # The verdict has asked for first less rival already.
     gap = gaps.between(first, rival) if first else None
-    return Cell(str(replace(gap, points=-gap.points, low=-gap.high, high=-gap.low)) if gap else GAP)
+    return Cell(str(-gap) if gap else GAP)
 
 
 def _metric(entry: Entry, name: str) -> Cell:

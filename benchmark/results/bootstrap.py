@@ -1,7 +1,7 @@
 """Whether the gap between two methods is more than noise, from their predictions on the same test images."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import isfinite
 from statistics import stdev
 
@@ -29,7 +29,11 @@ class Gap:
         return self.low > 0 or self.high < 0
 
     def __str__(self) -> str:
-        return signed(self.points) + f" ({signed(self.low)} to {signed(self.high)})" * isfinite(self.low)
+        bounds = f" ({signed(self.low)} to {signed(self.high)})" if isfinite(self.low) else ""
+        return signed(self.points) + bounds
+
+    def __neg__(self) -> "Gap":
+        return replace(self, points=-self.points, low=-self.high, high=-self.low)
 
 
 def credits(run: Result, labels: np.ndarray, predictions: np.ndarray, task: int = -1) -> np.ndarray:

@@ -102,14 +102,13 @@ def describe(first: str, second: str, gap: Gap | None, *, judged: bool = True) -
     """A gap of `first` less `second`, as a sentence."""
     if gap is None:
         return f"{first} and {second} share no seed, so they cannot be compared."
-    ahead, behind, low, high = (
-        (first, second, gap.low, gap.high) if gap.points >= 0 else (second, first, -gap.high, -gap.low)
-    )
-    text = f"{ahead} leads {behind} by {rounded(abs(gap.points))} points of accuracy"
-    if high == inf:
+    if gap.points < 0:
+        return describe(second, first, -gap, judged=judged)
+    text = f"{first} leads {second} by {rounded(gap.points)} points of accuracy"
+    if gap.high == inf:
         return f"{text}, on one seed. Without predictions, the noise is unknown."
     seeds = "one seed" if gap.seeds == 1 else f"{gap.seeds} seeds"
-    text += f" (95% interval {rounded(low)} to {rounded(high)}, on {seeds})."
+    text += f" (95% interval {rounded(gap.low)} to {rounded(gap.high)}, on {seeds})."
     return text + (" That is more than noise." if gap.is_real else " That could be noise.") * judged
 
 

@@ -201,7 +201,10 @@ class Executor:
                 seconds=round(run.meter.seconds, 2),
                 repeated_steps=max(0, run.steps_taken - counts.steps),
                 phases={name: round(seconds, 2) for name, seconds in run.meter.phases.items()},
-                **{name: round(value) for name, value in asdict(counts).items()},
+                **{
+                    name: round(value, 4 if name == "cached_seconds" else None)
+                    for name, value in asdict(counts).items()
+                },
             ),
             probe_groups=spec.probe_groups,
             checks=checks,

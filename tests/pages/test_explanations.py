@@ -18,7 +18,7 @@ from clbench.leaderboard.tables import ranking_notes, ranking_table
 from clbench.methods import METHODS
 from clbench.results.pretraining import compare_strategies
 from clbench.results.ranking import rank
-from support.pages import figure, links, text_of
+from support.pages import links, plot_in, text_of
 
 ROOT = Path(__file__).parents[2]
 
@@ -194,7 +194,7 @@ def test_the_heat_maps_text_reads_on_all_its_colours(filled):
         linear = [share / 12.92 if share <= 0.04045 else ((share + 0.055) / 1.055) ** 2.4 for share in shares]
         return sum(weight * share for weight, share in zip((0.2126, 0.7152, 0.0722), linear, strict=True))
 
-    (heat,) = figure(
+    (heat,) = plot_in(
         filled.site / "method-slca.html", "Accuracy on each task after each task, averaged over seeds"
     )["data"]
     ink = luminance(heat["textfont"]["color"])

@@ -18,7 +18,7 @@ from clbench.leaderboard.export import as_csv, as_latex, as_markdown
 from clbench.leaderboard.table import Table, slug
 from clbench.protocol.registry import benchmarks
 from clbench.results.ranking import rank
-from support.pages import figure
+from support.pages import plot_in
 from support.runs import write
 
 NASTY = Table.of(
@@ -41,7 +41,7 @@ NASTY = Table.of(
 
 
 def test_the_plot_holds_each_methods_mean_curve(filled):
-    traces = figure(filled.site / "benchmark-tiny.html", "Accuracy after each task")["data"]
+    traces = plot_in(filled.site / "benchmark-tiny.html", "Accuracy after each task")["data"]
     curves = {trace["name"]: trace["y"] for trace in traces if "name" in trace}
     band = next(trace["y"] for trace in traces if trace.get("meta") == "slca" and "fill" in trace)
     slca = [result for result in filled.report.results if result.method == "slca"]

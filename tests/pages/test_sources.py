@@ -41,7 +41,8 @@ def ids_in(folder):
 
 def test_the_command_on_a_methods_page_gives_that_row_on_all_its_seeds(cli, tmp_path):
     write(tmp_path / "my files" / "mine.py", PLUGIN)
-    shared = "--suite demo --backbone tiny-resnet --no-reference --limit 3 --override task_sizes=6,4 --override flip=true"
+    shared = "--suite demo --backbone tiny-resnet --no-reference --limit 3"
+    shared += " --override task_sizes=6,4 --override flip=true"
     cli(f"run --method 'my files/mine.py,slca' {shared} --seeds 1 --set epochs=1 --set align.epochs=1")
     cli(f"run --method 'my files/mine.py' {shared} --seeds 2")
     for method in ("mine", "slca"):
@@ -56,7 +57,7 @@ def test_every_printed_command_passes_a_dry_run_and_a_rows_finds_it_done(filled,
     hostile = next(page for page in filled.site.glob("method-script*"))
     pages = [page for page in filled.site.glob("*.html") if page != hostile]
     cli("new-method my_method")
-    for command, page in {command: page for page in pages for command in commands(page)}.items():
+    for command, page in {line: each for each in pages for line in commands(each)}.items():
         done = cli(f"{command.removeprefix('clbench ')} --dry-run --out {filled.out}")
         assert done.status == 0, (command, done.err)
         assert not page.name.startswith("method-") or " to run" not in done.out, command

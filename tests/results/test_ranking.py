@@ -75,7 +75,7 @@ def test_the_table_shows_what_makes_rows_unequal(lab):
             second.model_copy(update={"status": "failed"}),
         ]
     )[0]
-    assert [[row[0], row[1], row[-6]] for row in ranking_table(ranking).texts()] == [
+    assert [[row[0], row[1], row[-7]] for row in ranking_table(ranking).texts()] == [
         ["1", "ncm", "1 (8 failed)"],
         ["", "joint (unranked: sees all tasks at once)", "1"],
     ]

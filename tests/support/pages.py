@@ -11,7 +11,7 @@ def text_of(page):
     return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", without_data)).split())
 
 
-def figure(page, title):
+def plot_in(page, title):
     pattern = rf'aria-label="{re.escape(title)}"><script[^>]*>(.*?)</script>'
     return json.loads(re.search(pattern, page.read_text(encoding="utf-8"))[1])
 
