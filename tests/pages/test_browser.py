@@ -66,7 +66,9 @@ def test_every_kind_of_page_draws_fits_a_phone_and_is_accessible(page, filled, n
     )
     for scheme, options in (("light", {}), ("dark", {"runOnly": ["color-contrast"]})):
         page.emulate_media(color_scheme=scheme)
-        violations = axe.run(page, options=options | {"resultTypes": ["violations"]}).response["violations"]
+        # To preload, axe would fetch the style sheet, which a page on disk may not do.
+        options |= {"resultTypes": ["violations"], "preload": False}
+        violations = axe.run(page, options=options).response["violations"]
         serious = [found for found in violations if found["impact"] in ("serious", "critical")]
         assert [(found["id"], found["nodes"][0]["html"]) for found in serious] == []
 

@@ -53,7 +53,7 @@ def test_the_plot_holds_each_methods_mean_curve(filled):
 
 def test_every_link_within_the_site_leads_somewhere(filled):
     for page in filled.site.glob("*.html"):
-        for address in re.findall(r'(?:href|src)="(?!data:|#)([^"#]*)', page.read_text()):
+        for address in re.findall(r'(?:href|src)="(?!data:|https://|#)([^"#]*)', page.read_text()):
             assert (filled.site / address).is_file(), (page.name, address)
 
 
