@@ -74,7 +74,7 @@ def test_every_kind_of_page_draws_fits_a_phone_and_is_accessible(page, filled, n
 
 
 def test_on_a_phone_names_stay_in_view_a_swipe_scrolls_and_plots_follow_a_turn(browser, filled):
-    page = browser.new_page(viewport=PHONE, has_touch=True, is_mobile=True)
+    page = browser.new_page(viewport=PHONE, has_touch=True)
     card = visit(page, filled)
     card.locator(".scroll").first.evaluate("element => element.scrollTo(500, 0)")
     assert 0 <= card.get_by_role("link", name="slca").first.bounding_box()["x"] < 100
