@@ -23,7 +23,9 @@ Typed = Mapping[str, list[str]]
 def row_command(runs: Sequence[Result], registered: Mapping[str, Benchmark], *, has_reference: bool) -> str:
     run, typed = runs[0], _typed_options(runs[0].environment.command)
     options: list[tuple[str, Any]] = []
-    if "continues" not in run.overrides:
+    if _is_probe_of_unknown_file(run, typed, registered):
+        options += [(key, listed(typed[key])) for key in ("method", "benchmark", "seeds") if key in typed]
+    elif "continues" not in run.overrides:
         options += [
             ("method", _method(run, typed)),
             *_benchmark(run, typed, registered),
@@ -42,6 +44,12 @@ def row_command(runs: Sequence[Result], registered: Mapping[str, Benchmark], *, 
         flag = "--" + key.replace("_", "-")
         words += [flag] * value if isinstance(value, bool) else [flag, _text(value)]
     return shlex.join(words)
+
+
+def _is_probe_of_unknown_file(run: Result, typed: Typed, registered: Mapping[str, Benchmark]) -> bool:
+    """A pretraining benchmark names its probes' files, so only the command that made the run finds them."""
+    stems = [PurePath(name).stem for name in listed(typed.get("benchmark"))]
+    return run.kind == "probe" and bool(stems) and run.benchmark not in (*registered, *stems)
 
 
 def _method(run: Result, typed: Typed) -> str:

@@ -24,11 +24,12 @@ jobs:
       - uses: actions/setup-python@v7
         with:
           python-version: "3.12"
-      - run: pip install .
+      - run: pip install ".[manual]"
+      - run: sphinx-build --fail-on-warning --doctree-dir build/manual docs site/manual
       # A faulty entry is left off. The site is still published, and the last step fails.
       - id: build
         continue-on-error: true
-        run: clbench leaderboard submissions --out site
+        run: clbench leaderboard submissions --out site --repository "$GITHUB_SERVER_URL/$GITHUB_REPOSITORY"
       - run: test -f site/index.html
       - uses: actions/upload-pages-artifact@v5
         with:

@@ -28,6 +28,8 @@ ANALYSIS_FOLDER = "analysis"
 
 @dataclass(frozen=True)
 class Analysis:
+    """What `analyze` measured, as `studies`, and the `page` that plots it."""
+
     studies: list[Study]
     """One for each benchmark."""
     page: Path

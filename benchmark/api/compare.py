@@ -25,6 +25,8 @@ class AfterTask:
 
 @dataclass(frozen=True)
 class RunComparison:
+    """The two results, their `differences`, their accuracies after each of the `tasks`, and the final `gap`."""
+
     first: Result
     second: Result
     differences: list[Difference]

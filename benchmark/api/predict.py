@@ -23,6 +23,8 @@ IMAGES_IN_MEMORY = 512
 
 @dataclass(frozen=True)
 class Prediction:
+    """One `image`, with its `class_name` and the softmax `score` of that class."""
+
     image: str
     class_name: str
     score: float
@@ -31,6 +33,8 @@ class Prediction:
 
 @dataclass(frozen=True)
 class Predictions:
+    """A `Prediction` for each image in `items`, and the `problems` of those that could not be read."""
+
     items: list[Prediction]
     problems: list[str]
     """One for each image that could not be read."""

@@ -41,6 +41,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Report:
+    """What one call of `run` planned and found."""
+
     plan: PlanOverview
     results: list[Result] = field(default_factory=list)
     """One for each run of the plan, whether it ran now or before. None in a dry run, and none for

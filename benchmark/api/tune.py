@@ -30,6 +30,8 @@ DEFAULT_TRIALS = 8
 
 @dataclass(frozen=True)
 class Tuning:
+    """The `log` of a search, and the `path` where it is saved."""
+
     log: TuningLog
     path: Path
     """The saved log, for `run(tuned=...)`."""

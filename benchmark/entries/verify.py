@@ -24,6 +24,8 @@ from clbench.results.store import RESULT_FILE, read_result, read_results, result
 
 @dataclass
 class Verification:
+    """What `verify` found in one entry. It has passed if there are no `problems`."""
+
     folder: Path
     problems: list[str] = field(default_factory=list)
     """Each fails the entry."""

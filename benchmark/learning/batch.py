@@ -65,6 +65,8 @@ class LabelledBatch:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Batch(LabelledBatch):
+    """What a loss is given: `images` and `labels` on the device, and the number of this `step`."""
+
     images: Tensor
     """Normalised, on the device."""
     gathered_digests: list[bytes]

@@ -19,6 +19,8 @@ from clbench.learning.shares import Share
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class FeatureBatch(LabelledBatch):
+    """A batch with cached `features` in place of images."""
+
     features: Tensor
 
 

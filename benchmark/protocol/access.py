@@ -4,6 +4,8 @@ from enum import StrEnum
 
 
 class Sees(StrEnum):
+    """Which training images a method's task holds."""
+
     CURRENT = "current"
     """Each task's own images. In pretraining, those of B."""
     SO_FAR = "earlier"
@@ -15,6 +17,8 @@ class Sees(StrEnum):
 
 
 class StartsFrom(StrEnum):
+    """Which weights a method's backbone has at first."""
+
     PRETRAINED = "pretrained"
     RANDOM = "random"
     """Outside pretraining, such a method gets the benchmark's scratch recipe."""

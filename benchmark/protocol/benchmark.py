@@ -98,6 +98,8 @@ class BackboneRecipe(Settings):
 
 
 class Benchmark(Settings):
+    """A data set, its tasks, and the rules for training on it. The fields are the keys of a benchmark file."""
+
     name: str = Field(pattern=r"^\w[\w.-]*$", max_length=100)
     version: PositiveInt = 1
     description: str = ""

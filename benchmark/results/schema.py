@@ -171,6 +171,8 @@ class RunIdentity(Record):
 
 
 class Result(RunIdentity):
+    """One run's `result.json`: what ran, its scores and its costs."""
+
     schema_version: int = SCHEMA_VERSION
     id: str
     status: Literal["complete", "failed"]

@@ -23,6 +23,8 @@ log = logging.getLogger(__name__)
 
 
 class RunStatus(Record):
+    """A planned run. Its `state` is done, running, interrupted, failed or waiting."""
+
     id: str
     benchmark: str
     backbone: str

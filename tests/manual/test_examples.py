@@ -1,0 +1,96 @@
+"""The manual's commands and code, page by page in an empty folder, as a reader would try them."""
+
+import re
+import shlex
+import tomllib
+from glob import glob
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import clbench
+from clbench.names import listed
+from clbench.runner.request import RunRequest
+from support.manual import PAGES, ROOT, all_blocks
+
+RUNNABLE = ("sh", "python", "toml")
+
+
+@pytest.fixture
+def readers_files(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "no-weights"))
+    generator = np.random.default_rng(0)
+    folders = [f"my-photos/{name}" for name in ("fox", "rabbit", "squirrel", "wolf")]
+    folders += [f"my-domains/{domain}/{name}" for domain in ("day", "night") for name in ("fox", "wolf")]
+    folders += ["next-month/badger", "next-month/deer", "more-photos"]
+    for name in ["new-photo.jpg", *(f"{folder}/{number}.jpg" for folder in folders for number in range(5))]:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(generator.integers(0, 256, (16, 16, 3), dtype=np.uint8)).save(tmp_path / name)
+    for empty in ("LAMDA-PILOT/data", "data"):
+        (tmp_path / empty).mkdir(parents=True)
+
+
+@pytest.fixture
+def small_runs(monkeypatch):
+    """What needs no data set is trained on a tiny network, and all else is planned."""
+    prepare = RunRequest.__post_init__
+
+    def shrink(request):
+        suites, own = listed(request.suite), request.data or "animals.toml" in str(request.benchmark)
+        if suites == ["lite"] and "my_method.py" in str(request.method):
+            request.suite = suites = ["demo"]
+        if suites != ["demo"] and not own:
+            request.dry_run, request.devices = True, None
+        elif not request.continue_from:
+            request.backbone, request.limit = "tiny-vit", 5
+            request.overrides = {"scratch_epochs": 1, "image_size": 16, **(request.overrides or {})}
+        prepare(request)
+
+    monkeypatch.setattr(RunRequest, "__post_init__", shrink)
+    monkeypatch.setattr("clbench.runner.overview.estimate_time", lambda *_: None)
+
+
+def arguments_of(line):
+    words = shlex.split(line, comments=True)
+    after = words[words.index("clbench") + 1 :]
+    return [found for word in after for found in (sorted(glob(word)) if "*" in word else [word])]
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if any(kind in RUNNABLE for kind, _ in all_blocks(page))]
+)
+@pytest.mark.usefixtures("readers_files", "small_runs")
+def test_a_pages_examples_work_in_order(page, cli):
+    if page == "docs/submitting.md":
+        cli("new-method my_method")
+    for language, text in all_blocks(page):
+        if named := re.match(r"# (\S+\.(py|toml))\n", text):
+            Path(named[1]).write_text(text, encoding="utf-8")
+        elif language == "python":
+            exec(compile(text, page, "exec"), {})
+        elif language == "toml":
+            assert tomllib.loads(text)
+        elif language == "sh":
+            for line in text.splitlines():
+                done = cli(shlex.join(arguments_of(line)))
+                # Offline, these get as far as naming what they would download.
+                if "clbench data fetch" in line or "data check --suite" in line:
+                    assert re.search("HF_HUB_OFFLINE|missing", done.out + done.err), (line, done.err)
+                else:
+                    assert done.status == 0, (line, done.err)
+
+
+def test_every_script_that_the_manual_names_exists():
+    named = {
+        name for page in PAGES for name in re.findall(r"scripts/[\w.-]*\w", (ROOT / page).read_text("utf-8"))
+    }
+    assert len(named) > 5
+    assert [name for name in named if not (ROOT / name).exists()] == []
+
+
+def test_the_reference_has_every_public_name():
+    reference = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
+    assert [name for name in clbench.__all__ if not re.search(rf"(:: |`){name}\b", reference)] == []
