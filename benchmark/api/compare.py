@@ -25,7 +25,7 @@ class AfterTask:
 
 @dataclass(frozen=True)
 class RunComparison:
-    """The two results, their `differences`, their accuracies after each of the `tasks`, and the final `gap`."""
+    """The two results, their `differences`, their accuracies after all `tasks`, and the final `gap`."""
 
     first: Result
     second: Result

@@ -98,7 +98,7 @@ class BackboneRecipe(Settings):
 
 
 class Benchmark(Settings):
-    """A data set, its tasks, and the rules for training on it. The fields are the keys of a benchmark file."""
+    """A data set, its tasks, and the rules for training on it. Its fields are a benchmark file's keys."""
 
     name: str = Field(pattern=r"^\w[\w.-]*$", max_length=100)
     version: PositiveInt = 1

@@ -3,7 +3,6 @@
 import re
 import shlex
 import tomllib
-from glob import glob
 from pathlib import Path
 
 import numpy as np
@@ -45,7 +44,7 @@ def small_runs(monkeypatch):
         if suites != ["demo"] and not own:
             request.dry_run, request.devices = True, None
         elif not request.continue_from:
-            request.backbone, request.limit = "tiny-vit", 5
+            request.backbone, request.limit, request.seeds = "tiny-vit", 5, 1993
             request.overrides = {"scratch_epochs": 1, "image_size": 16, **(request.overrides or {})}
         prepare(request)
 
@@ -56,7 +55,7 @@ def small_runs(monkeypatch):
 def arguments_of(line):
     words = shlex.split(line, comments=True)
     after = words[words.index("clbench") + 1 :]
-    return [found for word in after for found in (sorted(glob(word)) if "*" in word else [word])]
+    return [str(found) for word in after for found in (sorted(Path().glob(word)) if "*" in word else [word])]
 
 
 @pytest.mark.parametrize(
