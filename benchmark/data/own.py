@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -64,7 +65,8 @@ def _dataset(path: Path, listing: Listing, known: Sequence[str]) -> Dataset:
     spellings = Counter(name.casefold().strip() for name in names)
     if twins := [name for name in names if spellings[name.casefold().strip()] > 1]:
         _log.warning("%s are taken for different classes. If they are one, join them.", some_of(twins))
-    labels, domains = {name: label for label, name in enumerate(names)}, sorted({*listing.domain_of.values()})
+    labels = {name: label for label, name in enumerate(names)}
+    domains = sorted(sorted({*listing.domain_of.values()}), key=_with_numbers_by_size)
     if len(domains) == 1:
         raise InputError(f"{path} has only the domain {domains[0]!r}, and at least two are needed.")
     offsets = {file: domains.index(domain) * len(names) for file, domain in listing.domain_of.items()}
@@ -88,6 +90,11 @@ def _dataset(path: Path, listing: Listing, known: Sequence[str]) -> Dataset:
         split_source=source,
         domains=domains,
     )
+
+
+def _with_numbers_by_size(name: str) -> list[str | int]:
+    """So that week2 comes before week10."""
+    return [int(part) if at % 2 else part for at, part in enumerate(re.split(r"(\d{1,18})", name))]
 
 
 def _is_large(files: list[str]) -> bool:

@@ -181,7 +181,7 @@ class Benchmark(Settings):
         if self.domain_order and not scenario.by_domain:
             raise ValueError('domain_order goes with scenario = "domain-incremental"')
         if self.domain_order and sorted(self.domain_order) != list(range(self.tasks)):
-            raise ValueError(f"domain_order must list each of the {self.tasks} domains once")
+            raise ValueError(f"domain_order must list each of the {self.tasks} domains once. Quote a name")
         if self.sequence and not self.stages:
             raise ValueError('[[sequence]] goes with scenario = "pretraining" and [stages]')
         if self.stages and self.validation_share:
@@ -271,6 +271,10 @@ class Benchmark(Settings):
     def fingerprint(self) -> str:
         """Changes when an edit makes old and new results unlike, even if the version was not raised."""
         protocol = hashed_fields(self, "protocol", self._fixed()) | hashed_fields(self.input, "protocol")
+        for stage in protocol.get("sequence", ()):
+            # As for one data set, its place and its pinned labels may change. A run's id covers the images.
+            del stage["dataset"]
+            stage.pop("test_labels", None)
         scratch = [(entry.architecture, entry.scratch) for entry in self.backbone_recipes if entry.scratch]
         return fingerprint([self.scenario, protocol, self.reference, self.scratch, scratch])
 

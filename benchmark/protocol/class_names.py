@@ -9,8 +9,12 @@ from clbench.progress import quiet
 
 
 def labels_named(order: Sequence[Any], dataset: str, kind: str = "class") -> list[Any]:
-    """A list of nothing but numbers holds labels, also where the command line gives them as text."""
-    if all(str(item).strip().isdecimal() for item in order):
+    """A list of nothing but numbers holds labels, also where the command line gives them as text.
+
+    Domains that are named by numbers, such as years, go by their names.
+    """
+    numbers = all(str(item).strip().isdecimal() for item in order)
+    if numbers and kind == "class":
         return list(order)
     from clbench.data.locate import class_names_of, domains_of
 
@@ -19,6 +23,9 @@ def labels_named(order: Sequence[Any], dataset: str, kind: str = "class") -> lis
         names = (domains_of if kind == "domain" else class_names_of)(dataset)
     labels = {_plain(name): label for label, name in enumerate(names)}
     labels |= {name: label for label, name in enumerate(names)}
+
+    if numbers and not all(item in labels for item in order):
+        return list(order)
 
     def label(name: str) -> int:
         if (found := labels.get(name, labels.get(_plain(name)))) is None:

@@ -123,11 +123,13 @@ def _declared(values: dict[str, Any], folder: Path, origin: str) -> Benchmark:
             f"{origin}: the name {values['name']!r} is a built-in benchmark's. Set another `name`."
         )
     values = _with_data_beside(folder, values, origin)
+    given = sorted(values.keys() & {"dataset", "tasks", "task_sizes", "class_order"})
+    if given and _inherit(values).get("sequence"):
+        raise InputError(
+            f"{origin}: [[sequence]], its own or that of the benchmark that it extends, takes the place of "
+            f"{', '.join(given)}. Keep one of them."
+        )
     if isinstance(values.get("sequence"), list):
-        if given := sorted(values.keys() & {"dataset", "tasks", "task_sizes", "class_order"}):
-            raise InputError(
-                f"{origin}: [[sequence]] takes the place of {', '.join(given)}. Keep one of them."
-            )
         values["sequence"] = [_with_data_beside(folder, stage, origin) for stage in values["sequence"]]
     if isinstance(values.get("backbone"), str):
         values["backbone"] = _beside(folder, values["backbone"])

@@ -70,7 +70,8 @@ def find_stage_a(setup: PretrainingSetup, name: str, *, download: bool) -> Suppl
     folder = Path(name).expanduser()
     if (folder / RESULT_FILE).is_file():
         result = read_result(folder)
-        if not all((folder / file).is_file() for file in (STATE_FILE, BACKBONE_FILE)):
+        is_first = result.stage_number == 1
+        if not (is_first and all((folder / file).is_file() for file in (STATE_FILE, BACKBONE_FILE))):
             raise InputError(
                 f"{folder} is not a finished stage A, with its .safetensors files. Give --stage-a "
                 "such a run's folder, or weights alone as ARCHITECTURE=FILE."

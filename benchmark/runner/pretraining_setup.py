@@ -5,12 +5,15 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from clbench.data.dataset import SplitName
+from clbench.data.images import ImageSet
 from clbench.data.joined import JoinedDataset
 from clbench.errors import InputError
 from clbench.plugins.loader import LoadedMethod
 from clbench.protocol.configuration import Configuration, differences
 from clbench.protocol.settings import flatten, resolve
 from clbench.protocol.stages import Stages
+from clbench.runner.image_checks import warn_of_contents
 from clbench.runner.parents import SuppliedParent
 from clbench.runner.setup import Setup
 
@@ -30,6 +33,14 @@ class PretrainingSetup(Setup):
     def own_stages(self) -> Stages:
         assert self.benchmark.stages is not None
         return self.benchmark.stages
+
+    def _warn_of_own_images(self, loaded: Mapping[SplitName, ImageSet]) -> None:
+        super()._warn_of_own_images(loaded)
+        for part in self.dataset.parts if isinstance(self.dataset, JoinedDataset) and self.is_last else ():
+            if part.dataset.is_own:
+                warn_of_contents(
+                    part.dataset, {each: part.dataset.load(each, self.stored_side) for each in loaded}
+                )
 
     @cached_property
     def by_stage(self) -> list["PretrainingSetup"]:

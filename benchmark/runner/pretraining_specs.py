@@ -56,7 +56,8 @@ class StageSpec(RunSpec):
 
     @property
     def hands_on(self) -> list[str]:
-        is_continued = self.is_stage_a or (self.inherits and not self.setup.is_last)
+        """The last stage of a sequence keeps its state too, so that a further one can be added."""
+        is_continued = self.is_stage_a or (self.inherits and bool(self.setup.benchmark.sequence))
         return [BACKBONE_FILE, STATE_FILE] if is_continued else [BACKBONE_FILE]
 
     @property

@@ -115,15 +115,18 @@ class Setup:
         """What is learnt from, and what is scored. For tuning, both come from the training data."""
         train = self._load("train")
         if self.evaluated_on == "validation":
-            if self.dataset.is_own:
-                warn_of_contents(self.dataset, {"train": train})
+            self._warn_of_own_images({"train": train})
             return train.split_off(VALIDATION_SHARE)
         test = self._load("test")
-        if self.dataset.is_own:
-            warn_of_contents(self.dataset, {"train": train, "test": test})
-        elif (shared := count_shared(train, test)) > max(1, TOLERATED_OVERLAP * len(test)):
+        self._warn_of_own_images({"train": train, "test": test})
+        shared = 0 if self.dataset.is_own else count_shared(train, test)
+        if shared > max(1, TOLERATED_OVERLAP * len(test)):
             self.mark_custom(f"{shared:,} of the {len(test):,} test images are also training images.")
         return train, test
+
+    def _warn_of_own_images(self, loaded: Mapping[SplitName, ImageSet]) -> None:
+        if self.dataset.is_own:
+            warn_of_contents(self.dataset, loaded)
 
     @cached_property
     def _learnt_and_held_out(self) -> tuple[ImageSet, ImageSet | None]:
@@ -177,9 +180,12 @@ class Setup:
                 f"{error} A sweep needs two training images of a class; --set lr=RATE needs none."
             ) from None
 
+    @property
+    def stored_side(self) -> int:
+        return (self.benchmark.input if self.benchmark.input.image_size else self.pipeline).stored_side
+
     def _load(self, split: SplitName) -> ImageSet:
-        pipeline = self.benchmark.input if self.benchmark.input.image_size else self.pipeline
-        images, count = self.dataset.load(split, pipeline.stored_side), self.per_class(split)
+        images, count = self.dataset.load(split, self.stored_side), self.per_class(split)
         return images if count is None else images.first_per_class(count)
 
     def _require_every_task(self, split: Split, seed: int, images: ImageSet, purpose: str) -> None:

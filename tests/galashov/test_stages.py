@@ -1,11 +1,13 @@
 """Pretraining in a sequence of stages from several data sets, and CaSSLe."""
 
+import itertools
 import json
 import re
 from copy import deepcopy
 
 import pytest
 import torch
+from PIL import Image
 from safetensors.torch import load_file
 from torch import nn
 from torch.nn import functional as F
@@ -13,6 +15,8 @@ from torch.nn import functional as F
 import clbench
 from clbench.methods.strategies import Strategy
 from clbench.protocol.registry import find_benchmark
+from clbench.results.pretraining import compare_strategies
+from clbench.results.trajectories import sequences, trajectories
 from clbench.runner.plan import prepare
 from support.data_images import loaded
 from support.runs import PROBE_TOML, Lab, batch_of, open_task, write
@@ -127,8 +131,8 @@ def test_a_further_stage_reuses_the_earlier_ones_and_all_verify(trained, tmp_pat
         trained.folder / "more.toml",
         f'{TOML}\n[[sequence]]\nname = "five"\ndataset = "digits"\nclasses = [5]',
     )
-    plan = trained.run("retrain", benchmark=more, dry_run=True).plan
-    assert [run.state for run in plan.runs if not run.is_probe] == ["done", "done", "to run"]
+    plan = trained.run("retrain,continual", benchmark=more, dry_run=True).plan
+    assert [run.state for run in plan.runs if not run.is_probe] == ["done", *["done", "done", "to run"] * 2]
     entry = clbench.submit(trained.out, name="three", to=tmp_path, method="continual")
     assert len(clbench.verify(entry)[0].results) == 6
 
@@ -150,6 +154,42 @@ def test_a_faulty_sequence_is_explained(tmp_path, old, new, cause):
     write(lab.benchmark, TOML.replace(old, new, 1))
     with pytest.raises(clbench.InputError, match=cause):
         lab.run("continual")
+
+
+def test_an_edited_file_gives_a_second_line_of_stages(trained, tmp_path):
+    lab = three_stages(tmp_path)
+    write(lab.benchmark, TOML.replace("train_per_class = 4", "train_per_class = 3"))
+    edited = lab.run("continual", overrides={"probes": []}).results
+    lines = [
+        [point.runs[0].id for point in line.points]
+        for chain in sequences(compare_strategies([*trained.report.results, *edited]))
+        for line in trajectories(chain)
+    ]
+    assert [run.id for run in edited] in lines
+    assert [trained.stages[key][0].id for key in (("a-only", 1), ("continual", 2), ("continual", 3))] in lines
+    assert [trained.stages["retrain", number][0].id for number in (2, 3)] in lines
+    assert len(lines) == 4
+
+
+def test_an_own_folder_as_a_stage_is_checked_and_may_move(tmp_path, caplog):
+    fingerprints = set()
+    for place in (tmp_path / "here", tmp_path / "there"):
+        lab = three_stages(place)
+        for split, shade in itertools.product(("train", "test"), (100, 200)):
+            (folder := place / "mine" / split / str(shade)).mkdir(parents=True)
+            Image.new("RGB", (16, 16), (shade, 0, 0)).save(folder / "1.png")
+        write(lab.benchmark, f'{TOML}\n[[sequence]]\nname = "mine"\ndataset = "mine"')
+        fingerprints.add(find_benchmark(lab.benchmark).fingerprint)
+    lab.run("continual", overrides={"probes": []})
+    assert caplog.text.count("2 of the 2 test images are also among the training images") == 1
+    assert len(fingerprints) == 1
+
+
+def test_extending_a_sequence_does_not_drop_a_data_set_in_silence(tmp_path):
+    with pytest.raises(clbench.InputError, match="takes the place of dataset"):
+        find_benchmark(
+            write(tmp_path / "b.toml", 'extends = "cifar100-tinyimagenet-3-stages"\ndataset = "digits"')
+        )
 
 
 def test_the_built_in_sequence_begins_with_the_two_stage_benchmark():

@@ -1,11 +1,13 @@
 """Domain-incremental learning: the same classes, from one domain after another."""
 
+import itertools
 import json
 from collections import Counter
 
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 import clbench
 from clbench.data.own import own_dataset
@@ -180,3 +182,13 @@ def test_own_folders_run_by_domain_and_bad_ones_are_explained(cli, tmp_path):
 def test_a_protocol_that_does_not_fit_the_domains_is_refused(lab, overrides, cause):
     with pytest.raises(clbench.InputError, match=cause):
         lab.run("ncm", overrides=overrides)
+
+
+@pytest.mark.parametrize(("order", "expected"), [(None, ["1", "2", "10"]), ("2,10,1", ["2", "10", "1"])])
+def test_domains_that_are_named_by_numbers_go_by_those(lab, order, expected):
+    for at, (domain, name, image) in enumerate(itertools.product(("1", "2", "10"), "ab", "123")):
+        (folder := lab.folder / "weeks" / domain / name).mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (16, 16), (100, 10 * at, 0)).save(folder / f"{image}.png")
+    overrides = {"image_size": 16} | ({"domain_order": order} if order else {})
+    options = {"data": lab.folder / "weeks", "by_domain": True, "backbone": "tiny-resnet"}
+    assert lab.run("ncm", benchmark=None, overrides=overrides, **options).results[0].domains == expected
