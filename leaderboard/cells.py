@@ -41,7 +41,8 @@ def cost_cell(entry: Entry, name: str) -> Cell:
     if name == "memory_images" and entry.is_bound:
         return Cell("all")
     found = COSTS[name].of(entry)
-    return Cell(COSTS[name].text(entry) or GAP, found[0] if found else None)
+    is_least = name == "seconds" and all(run.may_hide_cached_time for run in entry.runs)
+    return Cell("at least " * is_least + (COSTS[name].text(entry) or GAP), found[0] if found else None)
 
 
 def method_cell(entry: Entry, label: str, aside: str = "") -> Cell:

@@ -75,6 +75,8 @@ def _csv_parts(table: Table) -> Parts:
 
 def _as_numbers(title: str, texts: Sequence[str]) -> list[list[str]]:
     """A spreadsheet takes "-1.5 ± 0.2" for a broken formula, so each number gets a column of its own."""
+    # Where the comma marks decimals, 1,000 would be one.
+    texts = [text.replace(",", "") if _NUMBER.fullmatch(text) else text for text in texts]
     matches = [_SEVERAL_NUMBERS.fullmatch(text) for text in texts]
     columns = [
         [

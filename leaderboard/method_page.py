@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from clbench.leaderboard import plots
-from clbench.leaderboard.cells import as_relative
+from clbench.leaderboard.cells import as_relative, cost_cell
 from clbench.leaderboard.commands import row_command
 from clbench.leaderboard.run_page import run_link
 from clbench.leaderboard.table import Cell, Table
@@ -41,7 +41,7 @@ def built_in_cards() -> dict[str, Card]:
 
 
 def card_of(method: str, entries: Sequence[Any]) -> Card:
-    """`entries` holds the metadata of those with runs of it. A plug-in's card is its first entry's."""
+    """`entries` holds the metadata of those with runs of it. A plug-in's card is its oldest entry's."""
     base, *add_ons = method.split("+")
     if base in built_in_cards():
         card = built_in_cards()[base]
@@ -82,6 +82,7 @@ def row_section(entry: Entry, name: str, registered: Mapping[str, Benchmark]) ->
         "run": run,
         "overrides": describe_settings(run.overrides),
         "relative": entry.relative is not None and as_relative(entry.relative),
+        "stored_images": cost_cell(entry, "memory_images").text,
         "table": Table.of(name, map(_seed_row, entry.runs), ["Chosen", "Hardware", "Run"]),
         "matrix": plots.accuracy_matrix(entry.matrix, run.domains) if len(run.accuracy) > 1 else None,
         "command": row_command(entry.runs, registered, has_reference=entry.scratch is not None),

@@ -59,7 +59,9 @@ def _tops(page: Section) -> Iterator[Section]:
         table = replace(section["table"], footnote="").without(
             "Checked", "A's classes", "B's classes", "Objective", "Sees", "Seeds", "Compute"
         )
-        yield _top(comparison.title, comparison.custom, comparison.overrides, table, 0)
+        run = comparison.example
+        title = run.architecture + f", in the last of {len(run.stage_names)} stages" * bool(run.stage_names)
+        yield _top(title, comparison.custom, comparison.overrides, table, 0)
 
 
 def _top(title: str, is_custom: bool, overrides: str, table: Table, more: int) -> Section:

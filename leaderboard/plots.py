@@ -237,5 +237,5 @@ def _rounded(values: Sequence[float]) -> list[float]:
 
 
 def _text(name: str) -> str:
-    """plotly reads names as a subset of HTML."""
-    return escape(name, quote=False)
+    """plotly reads names as a subset of HTML, and fills in any %{...}."""
+    return escape(name, quote=False).replace("%{", "%&#123;")

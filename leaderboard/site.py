@@ -82,8 +82,16 @@ class Leaderboard:
         return {
             "example": example_of(self.rankings),
             "leaders": leaders,
-            "other_suites": [page for page in self._suites if page["name"] not in shown],
-            "other_benchmarks": [page for page in alone if page["name"] not in shown],
+            "other_suites": [
+                {
+                    "name": page["name"],
+                    "description": page["description"],
+                    "published": bool(page["published"]),
+                }
+                for page in self._suites
+                if page["name"] not in shown
+            ],
+            "other_benchmarks": [{"name": page["name"]} for page in alone if page["name"] not in shown],
             "methods": [
                 {key: page[key] for key in ("name", "card", "has_results")} for page in self._methods.values()
             ],
@@ -193,9 +201,11 @@ class Leaderboard:
             if entry.runs[0].method == name:
                 probes[entry.runs[0].benchmark].append(entry)
         shown = [*rows, *(entry for entries in probes.values() for entry in entries)]
+        by_age = sorted((row.runs[0] for row in shown), key=lambda run: run.environment.finished_at)
         submitted = {
-            key: self.metadata[key]
-            for key in sorted({row.runs[0].origin.entry for row in shown} & self.metadata.keys())
+            run.origin.entry: self.metadata[run.origin.entry]
+            for run in by_age
+            if run.origin.entry in self.metadata
         }
         return {
             "name": name,

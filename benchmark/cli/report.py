@@ -83,7 +83,7 @@ def _print_folders(report: Report) -> None:
     ]
     for result, folder in own[:MAX_FOLDERS]:
         saved = ", with its model" * (folder / MODEL_FILE).is_file()
-        print(f"Run of {label_of(result)}{saved}: {folder}")
+        print(f"Run of {label_of(result)}{_stage(result.stage_names)}{saved}: {folder}")
     if len(own) > MAX_FOLDERS:
         print(f"And {len(own) - MAX_FOLDERS} more in {os.path.commonpath([folder for _, folder in own])}.")
 
@@ -112,7 +112,9 @@ def print_plan(plan: PlanOverview) -> None:
         runs = [run for run in plan.runs if (run.benchmark, run.backbone) == (name, backbone)]
         first = runs[0]
         custom = _custom(describe_settings(first.overrides))
-        print(f"{name} on {backbone}{custom}; classes per task: {_sizes(first.task_sizes)}")
+        stages = ", ".join(max((run.stage_names for run in runs), key=len))
+        parts = f"stages: {stages}" if stages else f"classes per task: {_sizes(first.task_sizes)}"
+        print(f"{name} on {backbone}{custom}; {parts}")
         columns = ["Method", "Seed", "Epochs", "Trainings", "Training images", "State"]
         print_table(columns, map(_plan_row, runs), numbers=columns[1:5])
         _print_configs(runs)
@@ -145,7 +147,12 @@ def _print_configs(runs: Sequence[PlannedRun]) -> None:
 
 def _plan_row(run: PlannedRun) -> list[str]:
     epochs = str(run.config.get("epochs", ""))
-    return [_label(run), str(run.seed), epochs, str(run.trainings), _images([run]), run.state]
+    label = _label(run) + _stage(run.stage_names) * (not run.is_stage_a)
+    return [label, str(run.seed), epochs, str(run.trainings), _images([run]), run.state]
+
+
+def _stage(names: Sequence[str]) -> str:
+    return f" in stage {len(names)}" if names else ""
 
 
 def _images(runs: Sequence[PlannedRun]) -> str:

@@ -27,7 +27,8 @@ def read_domains(root: Path, left_out: LeftOut) -> Listing:
         ]
     if flat := [place.name for _, place in places if not subfolders(place)] or [root.name] * (not places):
         raise InputError(
-            f"In {root}, {some_of(flat)} holds no class folders. Domains need the layout DOMAIN/CLASS/IMAGE."
+            f"In {root}, there are no class folders in {some_of(flat)}. "
+            "Domains need the layout DOMAIN/CLASS/IMAGE."
         )
     files: dict[SplitName, list[tuple[str, str]]] = {}
     domain_of: dict[str, str] = {}

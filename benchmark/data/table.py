@@ -44,8 +44,9 @@ def read_table(table: Path, left_out: LeftOut, *, by_domain: bool = False) -> Li
     header = _header(titles)
     if by_domain and "domain" not in header:
         raise InputError(f"{table} has no column named `domain`. Add one, with each image's domain.")
-    if not by_domain and "domain" in header:
-        header[header.index("domain")] = ""
+    unused_domain = None if by_domain or "domain" not in header else header.index("domain")
+    if unused_domain is not None:
+        header[unused_domain] = ""
     _choose_split_column(header, rows)
     splitting = [
         title
@@ -55,7 +56,8 @@ def read_table(table: Path, left_out: LeftOut, *, by_domain: bool = False) -> Li
     unused = "columns" if splitting else "columns; if one holds the split, write train and test in it"
     for column, role in enumerate(header):
         if not role and any(any(cells[column : column + 1]) for cells in rows.values()):
-            left_out[unused].append(titles[column] or f"column {column + 1}")
+            reason = "columns of domains, which --by-domain would use" if column == unused_domain else unused
+            left_out[reason].append(titles[column] or f"column {column + 1}")
     parts: dict[str, dict[str, str]] = {}
     spellings: dict[tuple[str, str], str] = {}
     domain_of: dict[str, str] = {}
@@ -76,6 +78,7 @@ def read_table(table: Path, left_out: LeftOut, *, by_domain: bool = False) -> Li
         except ValueError as problem:
             problems.append(f"Line {line} of {table}: {problem}.")
             if len(problems) == MAX_REPORTED:
+                problems[-1] += " The lines after it were not checked."
                 break
     raise_together(problems)
     if "train" not in parts:

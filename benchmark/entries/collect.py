@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
-from clbench.entries.layout import Metadata
+from clbench.entries.layout import RERUNS_FILE, Metadata
 from clbench.entries.reruns import read_reruns
 from clbench.entries.superseded import marked, older_version, with_edits_marked
 from clbench.entries.verify import Verification, entries_in, refuse_copies, strays_in, verify_entry
@@ -37,8 +37,11 @@ def collect(folders: Iterable[Path]) -> Collection:
         path for real, path in paths.items() if entries.keys().isdisjoint(real.parents)
     )
     problems += [problem for folder in folders for problem in strays_in(folder)]
-    problems += [typo for folder in folders if entries_in(folder) for typo in read_reruns(folder).problems]
     notices = [Notice(f"Left out: {problem}") for problem in problems]
+    for folder in filter(entries_in, folders):
+        typos = read_reruns(folder).problems
+        problems += typos
+        notices += [Notice(typo.replace(str(folder / RERUNS_FILE), RERUNS_FILE)) for typo in typos]
     submitted: dict[Path, Result] = {}
     metadata: dict[str, Metadata] = {}
     verified = list(map(verify_entry, entries.values()))

@@ -48,7 +48,8 @@ def read_reruns(folder: Path) -> Reruns:
 
 def _sound_lines(lines: list[str]) -> dict[str, Any]:
     tables: dict[str, Any] = {}
-    for line in (line for line in lines if len(line) < 300 and "{" in line):
+    # A record is a line with braces, or a [name] with the lines below it.
+    for record in re.split(r"(?m)^(?=[ \t]*\[|.*\{)|(?<=\})$", "\n".join(line[:300] for line in lines)):
         with suppress(tomllib.TOMLDecodeError):
-            tables |= tomllib.loads(line)
+            tables |= tomllib.loads(record) if len(record) < 600 else {}
     return tables

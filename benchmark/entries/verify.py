@@ -66,7 +66,13 @@ def _verify(found: Verification) -> None:
     layout.require_name(found.name)
     limits.require_modest_files(folder)
     found.metadata, found.manifest = layout.read_metadata(folder), layout.read_manifest(folder)
-    rerun = read_reruns(folder.resolve().parent).digests.get(found.name) == found.manifest.digest
+    listed = read_reruns(folder.resolve().parent).digests.get(found.name)
+    rerun = listed == found.manifest.digest
+    if listed and not rerun:
+        found.remarks.append(
+            f"Its line in {layout.RERUNS_FILE} has another digest, so it is not marked as rerun. "
+            "The line has a typo, or the entry has changed since."
+        )
     results, found.problems = read_results(sorted(folder.rglob(RESULT_FILE)), read_result)
     if sum(map(limits.predictions_in, results.values())) > (most := limits.MAX_PREDICTIONS_OF_AN_ENTRY):
         raise InputError(f"{folder} is oversized: its runs have more than {most:,} predictions. Divide it.")

@@ -155,7 +155,12 @@ class Inspection:
         run.transform = transform = _RecordingTransform(run.transform.pipeline, run.device)
         constants = unsaved_arrays(run.method)
         for index in range(len(run.tasks)):
+            before = _state(run) if run.tasks[index].classes == range(0) else None
             run.learn(index)
+            if before == _state(run):
+                self._failures[DOMAIN_STREAM] = (
+                    f"The method learnt nothing from a new domain. {_NO_NEW_CLASSES}"
+                )
             hidden = [
                 name for name, content in unsaved_arrays(run.method).items() if constants.get(name) != content
             ]

@@ -55,8 +55,10 @@ class Gaps:
             text += " Its lead over the other ranked methods is more than noise." * (len(unclear) < len(gaps))
         else:
             label, second = others[0]
-            text = f"{leader} is ahead of every other ranked method by more than noise. "
-            text += describe(leader, label, self.between(best, second), judged=False)
+            text = f"{leader} is ahead of every other ranked method by more than noise."
+            if not relative:
+                text += f" {describe(leader, label, self.between(best, second), judged=False)}"
+        text += " That is judged on the mean relative score, and “vs. first” on the mean accuracy." * relative
         if any(gap and gap.seeds == 1 and gap.images for gap in gaps.values()):
             text += " Where two rows share one seed, only the choice of test images counts as noise."
         return text

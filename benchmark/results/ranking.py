@@ -91,9 +91,9 @@ class Entry:
 
     def first_seconds(self, run: Result) -> float:
         """With nothing cached. Older results do not record the cache, so their slowest seed stands."""
-        if run.trains_backbone or "cached_seconds" in run.cost.model_fields_set:
-            return run.cost.seconds + run.cost.cached_seconds
-        return max(other.cost.seconds for other in self.runs)
+        if run.may_hide_cached_time:
+            return max(other.cost.seconds for other in self.runs)
+        return run.cost.seconds + run.cost.cached_seconds
 
     def added_bytes(self, run: Result) -> int | None:
         """What it carries from task to task besides one backbone."""

@@ -254,8 +254,13 @@ class Result(RunIdentity):
     @property
     def flops_of_a_prediction(self) -> float:
         """After the last task. Older results give the mean over all their tests."""
-        tested = sum(accumulate(self.test_counts))
+        tested = sum(self.test_counts if self.sees == "all" else accumulate(self.test_counts))
         return self.cost.prediction_flops or self.cost.eval_flops / max(1, tested)
+
+    @property
+    def may_hide_cached_time(self) -> bool:
+        is_frozen = not (self.trains_backbone and self.cost.steps)
+        return is_frozen and "cached_seconds" not in self.cost.model_fields_set
 
     @property
     def score(self) -> float:

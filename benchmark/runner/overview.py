@@ -34,6 +34,8 @@ class PlannedRun:
     is_stage_a: bool = False
     is_probe: bool = False
     """Whether it is a probe of pretraining, or the reference of one."""
+    stage_names: tuple[str, ...] = ()
+    """Where a benchmark lists its stages: those up to this run's own."""
 
 
 @dataclass(frozen=True)
@@ -138,6 +140,7 @@ def _planned(spec: RunSpec, addressable: bool) -> PlannedRun:
         trainings=trainings,
         is_stage_a=isinstance(spec, StageSpec) and spec.is_stage_a,
         is_probe=isinstance(setup, ProbeSetup),
+        stage_names=tuple(stage.name for stage in setup.benchmark.sequence),
     )
 
 

@@ -88,7 +88,8 @@ def check_scenario(setup: Setup, methods: Sequence[LoadedMethod], problems: Prob
         elif setup.scenario.by_domain and not can_learn_domains(method.cls):
             problems.append(
                 f"{name} brings new images of known classes, and {method.name} has no way to merge them with "
-                "what it has learnt (`merges_classes`). Choose another method, such as slca or ncm."
+                "what it has learnt (`merges_classes`). Choose another method, such as slca or ncm. "
+                "For a method of your own, see docs/domains.md."
             )
     if isinstance(setup, PretrainingSetup):
         with problems.gathering():

@@ -1,5 +1,6 @@
 """The time to build a site from 200 results, and from 2,000."""
 
+import shutil
 import subprocess
 import sys
 import time
@@ -9,7 +10,7 @@ from pathlib import Path
 import clbench
 from clbench.progress import quiet
 from clbench.results.identity import run_id
-from clbench.results.store import write_result
+from clbench.results.store import PREDICTIONS_FILE, write_result
 
 COUNTS = (200, 2000)
 SEEDS, BENCHMARKS = (
@@ -22,7 +23,8 @@ def measure(_: Namespace, folder: Path) -> None:
     """Copies of one small run, under as many method names as it takes."""
     with quiet():
         options = {"suite": "demo", "backbone": "tiny-resnet", "overrides": {"tasks": 10}, "device": "cpu"}
-        (run,) = clbench.run("ncm", out=folder / "one", reference=False, **options).results
+        report = clbench.run("ncm", out=folder / "one", reference=False, **options)
+    (run,), (source,) = report.results, report.folders
     seconds = []
     for count in COUNTS:
         for number in range(count):
@@ -35,6 +37,7 @@ def measure(_: Namespace, folder: Path) -> None:
             }
             copy = run.model_copy(update=changes)
             write_result(folder / str(count) / str(number), copy.model_copy(update={"id": run_id(copy)}))
+            shutil.copy(source / PREDICTIONS_FILE, folder / str(count) / str(number))
         start = time.perf_counter()
         subprocess.run(
             [sys.executable, "-m", "clbench", "leaderboard", folder / str(count)],

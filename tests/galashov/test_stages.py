@@ -156,6 +156,12 @@ def test_a_faulty_sequence_is_explained(tmp_path, old, new, cause):
         lab.run("continual")
 
 
+def test_a_dry_run_names_the_stages(trained, cli):
+    printed = cli(f"run --method continual --benchmark {trained.benchmark} --dry-run").out
+    assert "stages: high, sprites, low" in printed
+    assert re.findall(r"continual in stage (\d)", printed) == ["2", "3"]
+
+
 def test_an_edited_file_gives_a_second_line_of_stages(trained, tmp_path):
     lab = three_stages(tmp_path)
     write(lab.benchmark, TOML.replace("train_per_class = 4", "train_per_class = 3"))

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 from dataclasses import replace
 from decimal import ROUND_HALF_UP, Decimal
 from pathlib import Path
@@ -13,6 +14,7 @@ import clbench
 from clbench.entries.collect import collect
 from clbench.leaderboard import published
 from clbench.leaderboard.export import as_csv, as_latex
+from clbench.leaderboard.plots import Curves, curves_with_bands
 from clbench.leaderboard.site import Leaderboard
 from clbench.leaderboard.tables import ranking_notes, ranking_table
 from clbench.methods import METHODS
@@ -122,13 +124,13 @@ def test_the_time_of_a_frozen_method_is_that_of_a_first_run(lab, monkeypatch, tm
         return row_of(ranking_table(rank(runs)[0]), "ncm")["Time"]
 
     assert time_of({"seconds": 20, "cached_seconds": 0}, {"seconds": 1, "cached_seconds": 17}) == "19 s"
-    assert time_of({"seconds": 20}, {"seconds": 1}) == "20 s"
+    assert time_of({"seconds": 20}, {"seconds": 1}) == "at least 20 s"
 
 
 def test_older_results_show_the_time_of_their_cold_run():
     ranking = rank(collect([ROOT / "submissions" / "lite-baselines"]).results)[0]
     slowest = max(run.cost.seconds for entry in ranking.entries for run in entry.runs if run.method == "ncm")
-    assert row_of(ranking_table(ranking), "ncm")["Time"] == f"{slowest:.0f} s"
+    assert row_of(ranking_table(ranking), "ncm")["Time"] == f"at least {slowest:.0f} s"
 
 
 def test_a_suite_without_a_reference_shows_plain_accuracies():
@@ -166,6 +168,8 @@ def test_every_csv_reads_back_as_numbers_without_apostrophes(tables):
         rows = list(csv.DictReader(io.StringIO(as_csv(table))))
         assert len(rows) == len(table.rows)
         assert not any(cell.startswith("'") or "±" in cell for row in rows for cell in row.values())
+    lite = clbench.export_table(ROOT / "submissions" / "lite-baselines", format="csv", table="lite").text
+    assert next(csv.DictReader(io.StringIO(lite)))["Stored images"] == "1000"
     mean, margin = row_of(tables["tiny"], "slca")["Last-Acc"].split(" ± ")
     row = next(row for row in csv.DictReader(io.StringIO(as_csv(tables["tiny"]))) if row["Method"] == "slca")
     assert (row["Last-Acc"], row["Last-Acc margin"]) == (mean, margin)
@@ -199,3 +203,20 @@ def test_the_heat_maps_text_reads_on_all_its_colours(filled):
     )["data"]
     ink = luminance(heat["textfont"]["color"])
     assert min((luminance(colour) + 0.05) / (ink + 0.05) for _, colour in heat["colorscale"]) > 4.5
+
+
+def test_one_network_costs_the_same_to_predict_with_as_a_bound():
+    table = ranking_table(rank(collect([ROOT / "submissions" / "lite-baselines"]).results)[0])
+    costs = {row[1].split()[0]: row[table.columns.index("One prediction")] for row in table.texts()}
+    assert costs["joint"] == costs["scratch"] == costs["finetune"]
+
+
+def test_a_name_cannot_call_plotlys_templates():
+    (line,) = curves_with_bands([Curves("%{meta}<b>", [[1.0]], 0)], "")["data"]
+    assert not re.search("%{|<", line["name"])
+
+
+def test_the_first_page_defines_only_its_own_headings(filled):
+    page = (filled.site / "index.html").read_text(encoding="utf-8")
+    defined = {word for term in re.findall("<dt>(.*?)</dt>", page) for word in term.split("; ")}
+    assert defined == set(re.findall("<th[^>]*><button[^>]*>(.*?)</button>", page))

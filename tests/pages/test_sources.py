@@ -129,6 +129,14 @@ def test_a_typo_in_reruns_names_its_line_and_costs_no_other_mark(entry, typo):
     assert not all(found.passed for found in clbench.verify(entry.parent))
 
 
+def test_a_rerun_written_as_a_table_survives_a_typo_and_a_wrong_digest_is_named(entry):
+    digest = clbench.verify(entry)[0].manifest.digest
+    write(entry.parent / "reruns.toml", f'[original]\ndigest = "{digest}"\n[other\ndigest = 1\n')
+    assert 'class="mark rerun"' in (build(entry)[0] / "benchmark-tiny.html").read_text()
+    write(entry.parent / "reruns.toml", f'original = {{ digest = "{digest[::-1]}" }}')
+    assert "has another digest" in " ".join(clbench.verify(entry)[0].remarks)
+
+
 def test_local_probes_stand_marked_beside_verified_ones(lab):
     small = {"budgets": [44], "probe.seeds": [1993]}
     lab.for_pretraining().run("retrain", overrides=small)

@@ -192,3 +192,20 @@ def test_domains_that_are_named_by_numbers_go_by_those(lab, order, expected):
     overrides = {"image_size": 16} | ({"domain_order": order} if order else {})
     options = {"data": lab.folder / "weeks", "by_domain": True, "backbone": "tiny-resnet"}
     assert lab.run("ncm", benchmark=None, overrides=overrides, **options).results[0].domains == expected
+
+
+def test_check_notices_a_method_that_ignores_later_domains(tmp_path):
+    source = """
+        from clbench.methods.ncm import NearestClassMean
+
+        class Lazy(NearestClassMean):
+            merges_classes = True
+
+            def learn(self, task):
+                if task.classes:
+                    super().learn(task)
+    """
+    (failed,) = [
+        found for found in clbench.check(write(tmp_path / "lazy.py", source)) if found.outcome == "failed"
+    ]
+    assert "learnt nothing from a new domain" in failed.advice
