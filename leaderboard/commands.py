@@ -17,6 +17,8 @@ from clbench.results.schema import Result
 _OF_OWN_DATA = ("data", "tasks", "continue_from")
 _NOT_OVERRIDES = ("limit", "data", "stage_a", "continues")
 
+_CONTINUING = ("continual", "warm-start")
+
 Typed = Mapping[str, list[str]]
 
 
@@ -54,7 +56,8 @@ def _is_probe_of_unknown_file(run: Result, typed: Typed, registered: Mapping[str
 
 def _method(run: Result, typed: Typed) -> str:
     if run.stage and run.stage.is_stage_a:
-        return "continual"
+        # Stage A is trained for the sake of a strategy that continues it.
+        return next((name for name in listed(typed.get("method")) if name in _CONTINUING), _CONTINUING[0])
     base, plus, add_ons = run.method.partition("+")
     if base in built_in_methods():
         return versioned_name(run.method, run.versions)

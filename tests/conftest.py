@@ -65,6 +65,12 @@ def real_data():
 
 
 @pytest.fixture
+def no_estimate(monkeypatch):
+    """A plan of long work times the real backbone, which takes seconds."""
+    monkeypatch.setattr("clbench.runner.overview.estimate_time", lambda *_: None)
+
+
+@pytest.fixture
 def lab(tmp_path):
     from support.runs import Lab
 

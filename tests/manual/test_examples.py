@@ -49,7 +49,6 @@ def small_runs(monkeypatch):
         prepare(request)
 
     monkeypatch.setattr(RunRequest, "__post_init__", shrink)
-    monkeypatch.setattr("clbench.runner.overview.estimate_time", lambda *_: None)
 
 
 def arguments_of(line):
@@ -61,7 +60,7 @@ def arguments_of(line):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if any(kind in RUNNABLE for kind, _ in all_blocks(page))]
 )
-@pytest.mark.usefixtures("readers_files", "small_runs")
+@pytest.mark.usefixtures("readers_files", "small_runs", "no_estimate")
 def test_a_pages_examples_work_in_order(page, cli):
     if page == "docs/submitting.md":
         cli("new-method my_method")

@@ -53,6 +53,7 @@ def test_the_command_on_a_methods_page_gives_that_row_on_all_its_seeds(cli, tmp_
         }
 
 
+@pytest.mark.usefixtures("no_estimate")
 def test_every_printed_command_passes_a_dry_run_and_a_rows_finds_it_done(filled, cli):
     hostile = next(page for page in filled.site.glob("method-script*"))
     pages = [page for page in filled.site.glob("*.html") if page != hostile]

@@ -164,7 +164,7 @@ def test_own_folders_run_by_domain_and_bad_ones_are_explained(cli, tmp_path):
     assert "3 classes in 2 domains" in done.err
     assert "day, unseen" in done.out
     assert "add --by-domain" in cli("data check --data cam --backbone tiny-resnet").err
-    assert "holds no class folders" in cli("run --method ncm --data cam/day --by-domain").err
+    assert "no class folders in 'cat', 'dog'" in cli("run --method ncm --data cam/day --by-domain").err
     assert "Give no --tasks" in cli("run --method ncm --data cam --by-domain --tasks 2").err
     put(tmp_path / "t.csv", "path,label\n")
     assert "no column named `domain`" in cli("run --method ncm --data t.csv --by-domain").err
