@@ -53,7 +53,10 @@ class ClassGaussians(nn.Module):
         # The scatter of the union is that within each part, plus that between their means.
         within = factors[label].cpu().double() * math.sqrt(known - 1), new - new.mean(dim=0)
         between = shift[None] * math.sqrt(known * len(new) / count)
-        factors[label] = self._factor(torch.cat([*within, between]), count).float().to(self.factors.device)
+        factor = self._factor(torch.cat([*within, between]), count)
+        # These rows are dependent, so rounding would decide the SVD's signs, and with them the samples.
+        signs = factor.take_along_dim(factor.abs().argmax(dim=1, keepdim=True), dim=1).sign()
+        factors[label] = (signs * factor).float().to(self.factors.device)
         self.means[label] = (mean + shift * len(new) / count).float().to(self.means.device)
         self.factors, self.ranks = torch.cat(factors), list(map(len, factors))
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from clbench.data.folders import ENTRIES_TO_RECOGNISE, entries
-from clbench.data.splits import Sample, stamp_files
+from clbench.data.splits import EmbeddedSample, Sample, stamp_files
 from clbench.errors import InputError
 
 ROWS_AT_ONCE = 256
@@ -66,7 +66,9 @@ class ParquetSplit:
         if self.offsets and row["domain"] not in self.offsets:
             raise InputError(f"The domain {row['domain']!r} {name} is unknown. Fetch the file again.")
         label = self.labels[value] + (self.offsets[row["domain"]] if self.offsets else 0)
-        return Sample(name, label, encoded, (image.get("path") or "") if isinstance(image, dict) else "")
+        sample = EmbeddedSample(name, label, encoded)
+        sample.file_name = (image.get("path") or "") if isinstance(image, dict) else ""
+        return sample
 
 
 def shards(folder: Path, split_names: Sequence[str]) -> list[Path]:

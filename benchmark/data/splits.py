@@ -19,8 +19,12 @@ class Sample(NamedTuple):
     """What an error calls it."""
     label: int
     image: Path | bytes | Pixels
-    file_name: str = ""
-    """Of an image that another file embeds, if that has kept it."""
+
+
+class EmbeddedSample(Sample):
+    """An image within another file, which may have kept its name."""
+
+    file_name = ""
 
 
 class Split(Protocol):

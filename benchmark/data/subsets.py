@@ -9,7 +9,7 @@ from pathlib import Path
 
 from clbench.data.dataset import TEST_FRACTION, Dataset
 from clbench.data.source import Layout, Source
-from clbench.data.splits import Sample, Split
+from clbench.data.splits import EmbeddedSample, Sample, Split
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class ChosenSplit:
     def _rows(self) -> set[int]:
         by_class = defaultdict(list)
         for row, sample in enumerate(self.whole.samples()):
-            file = sample.image if isinstance(sample.image, Path) else Path(sample.file_name)
+            file = Path(sample.file_name if isinstance(sample, EmbeddedSample) else str(sample.image))
             by_class[sample.label].append((hashlib.sha256(file.stem.encode(errors="replace")).digest(), row))
         return {row for found in by_class.values() for row in self.portion.of([r for _, r in sorted(found)])}
 

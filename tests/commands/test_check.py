@@ -151,7 +151,7 @@ def test_every_built_in_method_passes(method):
 
 def test_ranpacs_first_phase_passes(cli):
     done = cli("check ranpac --backbone tiny-vit --set projection_width=20")
-    assert (done.status, done.out.count("passed")) == (0, len(rules.RULES))
+    assert (done.status, done.out.count("passed")) == (0, len([*rules.RULES, rules.DOMAIN_STREAM]))
 
 
 @pytest.mark.parametrize(
@@ -203,4 +203,4 @@ def test_a_real_run_records_the_batch_check_and_does_not_rank_a_failure(lab):
     )
     report = lab.run([write(lab.folder / "wrong.py", source), "ncm"])
     assert [result.checks.batch_independent for result in report.results] == [False, True]
-    assert "wrong (unranked" in report.page.read_text()
+    assert "wrong (unranked" in (report.page.parent / "benchmark-tiny.html").read_text()

@@ -108,8 +108,8 @@ def test_slca_learns_a_single_class_and_keeps_the_old_ones(photos):
 
 
 def test_a_method_that_cannot_merge_refuses_a_known_class(photos):
-    first = trained("gdumb", photos("first", NAMES[:2]), 1, settings={"epochs": 1})
-    with pytest.raises(clbench.InputError, match=r"already knows 'bee', and gdumb cannot add"):
+    first = trained("bic", photos("first", NAMES[:2]), 1, settings={"epochs": 1})
+    with pytest.raises(clbench.InputError, match=r"already knows 'bee', and bic cannot add"):
         continued(first, photos("later", NAMES[1:3]))
 
 

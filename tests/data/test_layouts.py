@@ -141,7 +141,7 @@ def test_only_the_wanted_vtab_task_is_unpacked(tmp_path, cache):
     assert not list(cache.rglob("dmlab"))
 
 
-@pytest.mark.parametrize("name", sorted(set(DATASETS) - {"digits", "sprites"}))
+@pytest.mark.parametrize("name", sorted(set(DATASETS) - {"digits", "digits-domains", "sprites"}))
 def test_class_lists_are_whole_and_unambiguous(name):
     classes = source_of(name).classes
     assert [classes.label(each, name) for each in classes.names] == list(range(DATASETS[name].classes))

@@ -203,7 +203,7 @@ def test_scores_are_relative_to_each_probes_scratch_and_are_plotted_by_budget(la
     warm, (measured_by,) = points["warm-start", 100], comparison.measurements
     probed = sum(result.score for result in results if result.probe_of == warm.runs[0].id) / 2
     pages = "".join(path.read_text() for path in report.page.parent.glob("*.html"))
-    figures = map(json.loads, re.findall(r'<script type="application/json">(.*?)</script>', pages))
+    figures = map(json.loads, re.findall(r'aria-label="[^"]*"><script[^>]*>(.*?)</script>', pages))
     lines = [
         (line["x"], line["y"][-1])
         for figure in figures

@@ -67,7 +67,9 @@ CASES = {
         name: {"method": name}
         for name in ("fecam", "slda", "aper", "ease", "coda-prompt", "sd-lora", "slca-plus")
     },
-    **{name: {"method": name, "settings": {"rank": 4}} for name in ("inflora", "loda")},
+    "inflora": {"method": "inflora", "settings": {"rank": 4}},
+    # An untrained LayerNorm makes the tokens' second moment singular. Rounding would choose fewer directions.
+    "loda": {"method": "loda", "settings": {"rank": 32}},
     **{name: {"method": name, "settings": {"memory_size": 13}} for name in ("icarl", "er-ace")},
     "loranpac": {"method": "loranpac", "settings": {"projection_width": 20}},
     "frozen-batchnorm": {"method": "slca", "backbone": "tiny-resnet"},
