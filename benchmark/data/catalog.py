@@ -164,6 +164,8 @@ KNOWN_IMAGES = {
     ("caltech101-lite", "test", 1_736): "396cacc43d44be6fac3befe5ddd5947cbb1e9c9cc861b31a7826e65f0d9a2813",
     ("eurosat-lite", "train", 3_500): "fb4f21c81cd38c43f1f0d5c052391fbbdcf8481e8ce7db02a62060081f3e0f9c",
     ("eurosat-lite", "test", 2_000): "b378bec9c383a074c8f695feba89962b30fe7a5e5b2d6247a4b38cef12c33092",
+    ("pacs", "train", 7_993): "b5faa3acb12cdab9d6f1372df7528e18eba958f63c10f77fbe15cb808bbf6a02",
+    ("pacs", "test", 1_998): "527ba9a711fbd8248b874812b2c00d3cce507d3d47796369a0c47e8bceb07131",
     ("pacs-lite", "train", 1_680): "69a68aa3bc3ec02ac971f59a1e702a169b2da1438be4705e4814e260692e2e8b",
     ("pacs-lite", "test", 1_063): "6f4432eafef37182d81828ad88699d961c147b87e34873c562140acfe370a57f",
 }
