@@ -40,7 +40,7 @@ class StageData(Settings):
 
 def last_stage_protocol(listed: Any) -> dict[str, Any]:
     """The fields of a benchmark that follow from its sequence. Labels run on from stage to stage."""
-    stages = TypeAdapter(tuple[StageData, ...]).validate_python(listed)
+    stages = TypeAdapter(dict[str, tuple[StageData, ...]]).validate_python({"sequence": listed})["sequence"]
     _require_distinct(stages)
     *earlier, last = sizes = [len(stage.classes) for stage in stages]
     if len(sizes) < 2:

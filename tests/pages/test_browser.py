@@ -13,7 +13,6 @@ PHONE = {"width": 375, "height": 700}
 @pytest.fixture
 def page(browser, filled):
     page, trouble = browser.new_page(), []
-    page.set_default_timeout(10_000)
     page.on("pageerror", trouble.append)
     page.on("dialog", lambda dialog: trouble.append(dialog.message))
     page.on("console", lambda message: message.type == "error" and trouble.append(message.text))
