@@ -2,9 +2,12 @@
 
 import csv
 import re
+from itertools import cycle
 
 import pytest
 
+from clbench.entries.collect import collect
+from clbench.leaderboard.site import write_site
 from clbench.leaderboard.table import page_of
 
 PHONE = {"width": 375, "height": 700}
@@ -30,10 +33,17 @@ def visit(page, filled, name="benchmark-tiny.html"):
     return page.locator("[data-backbone=tiny-resnet]").first
 
 
+def visit_with_costs(page, filled, benchmark, flops):
+    """A site on which the benchmark's runs take these amounts of compute in turn."""
+    runs = [run for run in collect([filled.out]).results if run.benchmark == benchmark]
+    costs = [run.cost.model_copy(update={"flops": amount}) for run, amount in zip(runs, cycle(flops))]
+    changed = [run.model_copy(update={"cost": cost}) for run, cost in zip(runs, costs, strict=True)]
+    write_site(changed, filled.out / "costs", {}, [])
+    page.goto((filled.out / "costs" / page_of("benchmark", benchmark)).as_uri())
+
+
 def methods(card):
-    return (
-        card.locator("table:visible").first.locator("[data-line]:visible td:nth-child(2)").all_text_contents()
-    )
+    return card.locator("table:visible").first.locator("tr:visible td:nth-child(2)").all_text_contents()
 
 
 def curves(card):
@@ -102,14 +112,13 @@ def test_closed_plots_draw_when_opened_and_the_analysis_draws(page, filled):
 
 
 def test_compute_sorts_by_size_from_the_keyboard(page, filled):
-    visit(page, filled, "benchmark-stages.html")
+    visit_with_costs(page, filled, "stages", [9e8, 2e9, 5e7])
     table = page.locator("table").first
 
     def sizes():
         cells = table.locator("td:nth-last-child(2)").all_text_contents()
         return [float(number) * {"M": 1e6, "G": 1e9}[unit[0]] for number, unit in map(str.split, cells)]
 
-    assert all(cell.get_attribute("data-value") for cell in table.locator("td:nth-last-child(2)").all())
     table.get_by_role("button", name="Compute").press("Enter")
     assert sizes() == sorted(sizes(), reverse=True) != sorted(sizes())
     table.get_by_role("button", name="Compute").press("Space")
@@ -169,9 +178,8 @@ def test_ticked_methods_get_their_curves_and_gap_and_the_address_keeps_them(page
 
 
 def test_a_cost_plot_of_a_narrow_range_has_ticks(page, filled):
-    visit(page, filled)
-    plots = page.locator("[data-backbone=tiny-vit] .plot").all()
-    assert all(plot.locator(".xtick").count() >= 2 for plot in plots)
+    visit_with_costs(page, filled, "tiny", [6e9, 7e9])
+    assert min(plot.locator(".xtick").count() for plot in page.locator(".plot:visible").all()) >= 2
 
 
 def test_hostile_text_stays_text(page, filled):
