@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from clbench.leaderboard.table import Cell, Table, page_of
+from clbench.entries.layout import PLUGIN_FILE
+from clbench.leaderboard.table import Cell, Table, page_of, slug
 from clbench.results.ranking import label_of
 from clbench.results.rounding import rounded
 from clbench.results.schema import Result
@@ -18,8 +19,16 @@ def files_of(run: Result) -> dict[str, str]:
     return {name: f"files/{run.id}-{name}" for name in _FILES if run.origin.entry and run.origin.folder}
 
 
-def published_files(results: Iterable[Result]) -> dict[str, Path]:
-    return {
+def _plugin_of(runs: Iterable[Result]) -> dict[str, Path]:
+    """By its place in the site. As text, so that a browser shows it."""
+    found = {run.origin.entry: run.origin.folder for run in runs if run.origin.entry and run.origin.folder}
+    # A run lies at results/BENCHMARK/METHOD/RUN.
+    files = {name: folder.parents[3] / PLUGIN_FILE for name, folder in found.items()}
+    return {f"files/{slug(name)}-{PLUGIN_FILE}.txt": path for name, path in files.items() if path.is_file()}
+
+
+def published_files(results: Sequence[Result]) -> dict[str, Path]:
+    return _plugin_of(results) | {
         place: run.origin.folder / name
         for run in results
         if run.origin.folder
@@ -44,4 +53,5 @@ def entry_page(
         for run in sorted(runs, key=lambda run: (run.benchmark, run.method, run.seed))
     ]
     table = Table.of(f"entry-{name}", rows, ["Method", "Benchmark", "Run", "Result", "Predictions"])
-    return {"name": name, "metadata": metadata, "trust": runs[0].origin.trust if runs else "", "table": table}
+    trust, plugin = runs[0].origin.trust if runs else "", next(iter(_plugin_of(runs)), "")
+    return {"name": name, "metadata": metadata, "trust": trust, "table": table, "plugin": plugin}

@@ -9,12 +9,15 @@ from typing import Any
 from clbench.leaderboard import plots
 from clbench.leaderboard.cells import as_relative, cost_cell
 from clbench.leaderboard.commands import row_command
+from clbench.leaderboard.measures import scaled
 from clbench.leaderboard.run_page import run_link
-from clbench.leaderboard.table import Cell, Table
+from clbench.leaderboard.table import GAP, Cell, Table
+from clbench.plugins.registry import built_in_folder
 from clbench.protocol.benchmark import Benchmark
 from clbench.results.ranking import Entry, describe_settings, settings_in_use
 from clbench.results.rounding import rounded
 from clbench.results.schema import Result, TuningLog
+from clbench.results.tuning import TUNING_FOLDER, logs_behind, logs_in
 from clbench.toml_files import read_toml
 
 
@@ -87,8 +90,19 @@ def row_section(entry: Entry, name: str, registered: Mapping[str, Benchmark]) ->
         "matrix": plots.accuracy_matrix(entry.matrix, run.domains) if len(run.accuracy) > 1 else None,
         "command": row_command(entry.runs, registered, has_reference=entry.scratch is not None),
         "settings": settings_in_use(run.config),
-        "searches": [_search(log, f"{name}-search-{number}") for number, log in enumerate(run.tuning, 1)],
+        "searches": [_search(log, f"{name}-search-{number}") for number, log in enumerate(_searches(run), 1)],
     }
+
+
+@cache
+def _built_in_searches() -> list[TuningLog]:
+    return logs_in(built_in_folder() / TUNING_FOLDER)
+
+
+def _searches(run: Result) -> list[TuningLog]:
+    """A run that is older than the search which confirmed its settings does not carry that."""
+    later = logs_behind(run.method, run.config, _built_in_searches())
+    return [*run.tuning, *(log for log in later if log not in run.tuning)]
 
 
 def _seed_row(run: Result) -> dict[str, str | Cell]:
@@ -99,6 +113,7 @@ def _seed_row(run: Result) -> dict[str, str | Cell]:
         "Accuracy": rounded(run.score),
         **(chosen if any(isinstance(value, list) for value in run.config.values()) else {}),
         "Seconds": f"{run.cost.seconds:.0f}",
+        "Peak memory": Cell(scaled(peak, "B") if (peak := run.cost.peak_memory_bytes) else GAP, peak),
         "Hardware": f"{where.hardware}, {where.precision}",
         "Run": Cell(run.id, page=run_link(run)),
     }

@@ -6,6 +6,7 @@ from typing import Any
 
 from clbench.leaderboard.cells import as_relative
 from clbench.leaderboard.table import Table, page_of
+from clbench.results.gaps import NO_WINNER
 from clbench.results.ranking import Ranking
 
 LEADERS = 5
@@ -18,6 +19,7 @@ _COLUMNS = (
     "Last-Acc",
     "Avg-Acc",
     "Stored images",
+    "Seeds",
 )
 
 Section = dict[str, Any]
@@ -48,7 +50,8 @@ def _tops(page: Section) -> Iterator[Section]:
         if ranked := [row for row in view["table"].rows if not row.is_aside]:
             table = replace(view["table"], rows=ranked[:LEADERS], footnote="")
             short = table.without(*set(table.columns) - set(_COLUMNS))
-            yield _top(run.backbone, run.custom, section["overrides"], short, len(ranked) - LEADERS)
+            top = _top(run.backbone, run.custom, section["overrides"], short, len(ranked) - LEADERS)
+            yield top | {"verdict": next((note for note in view["notes"] if note.startswith(NO_WINNER)), "")}
     for section in page["summaries"]:
         summary = section["summary"]
         yield _top(summary.backbone, summary.custom, summary.overrides, section["table"], 0)
@@ -65,4 +68,5 @@ def _tops(page: Section) -> Iterator[Section]:
 
 
 def _top(title: str, is_custom: bool, overrides: str, table: Table, more: int) -> Section:
-    return {"title": title, "custom": is_custom, "overrides": overrides, "table": table, "more": max(0, more)}
+    about = {"title": title, "custom": is_custom, "overrides": overrides}
+    return about | {"table": table, "more": max(0, more), "verdict": ""}

@@ -87,7 +87,12 @@ def lines_over_stages(
         }
         for index, (name, points) in enumerate(lines.items())
     ]
-    ticks = {"tickvals": list(range(1, len(stages) + 1)), "ticktext": list(map(_text, stages))}
+    ticks: dict[str, Any] = {
+        "tickvals": list(range(1, len(stages) + 1)),
+        "ticktext": list(map(_text, stages)),
+    }
+    # Room for the first and the last name.
+    ticks["range"] = [0.5, len(stages) + 0.5]
     figure = _figure(
         traces,
         {"title": "After the stage", **ticks}

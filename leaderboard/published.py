@@ -85,11 +85,14 @@ def method_table(method: str) -> Table | None:
             "Backbone": Cell(figure["backbone"] or GAP),
             "Accuracy": Cell(_printed(figure["accuracy"], figure["spread"])),
             "Source": Cell(f"{papers()[figure['paper']]['cite']}, Table {figure['table']}"),
+            **({"Note": Cell(figure["note"])} if any(each["note"] for each in once.values()) else {}),
         }
         for figure in reversed(once.values())
     ]
     return (
-        Table.of(f"published-for-{method}", rows, ["Benchmark", "Backbone", "Source"], footnote=_SPREAD)
+        Table.of(
+            f"published-for-{method}", rows, ["Benchmark", "Backbone", "Source", "Note"], footnote=_SPREAD
+        )
         if rows
         else None
     )

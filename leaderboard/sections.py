@@ -169,7 +169,7 @@ def _references(ranking: Ranking) -> list[tuple[str, str, Entry]]:
     """Those that have results."""
     found = [
         ("Scratch", "random weights, trained on all tasks at once", ranking.reference),
-        ("Frozen", "the best method that leaves the backbone as it is and stores no images", ranking.frozen),
+        ("Frozen", "the best method that never adapts any backbone and stores no images", ranking.frozen),
         ("Joint", "these weights, trained on all tasks at once", ranking.joint),
     ]
     return [(name, meaning, entry) for name, meaning, entry in found if entry]

@@ -187,6 +187,8 @@ def standings_notes(standings: Standings, gaps: Gaps | None = None) -> list[str]
             "By mean accuracy, the marked rows would have other places. A benchmark on which training from "
             "scratch does badly counts for more in the mean relative score."
         )
+    shown = [entry for row in standings.rows for entry in row.present]
+    notes += dict.fromkeys(f"{entry.label}: {note}" for entry in shown for note in entry.runs[0].notes)
     if standings.not_run:
         covered, lacking = ", ".join(standings.benchmarks), ", ".join(standings.not_run)
         notes.append(f"This table covers {covered}. Nothing has run on {lacking} with this backbone.")
@@ -223,7 +225,8 @@ def _caveats(rivals: Sequence[Rival]) -> Iterator[str]:
     if len({entry.seeds for entry in entries}) > 1:
         yield (
             "The rows differ in their seeds, and class order alone can move accuracy by several points. "
-            "“vs. first” uses only the seeds that two rows share: where it is above zero, the order misleads."
+            "“vs. first” uses only the seeds that two rows share, so it can differ from the gap between "
+            "their accuracies."
         )
     if unpinned := sorted({entry.runs[0].benchmark for entry in entries if entry.runs[0].origin.unpinned}):
         yield (

@@ -14,6 +14,7 @@ from clbench.results.schema import Result
 from clbench.results.store import PREDICTIONS_FILE, is_whole, read_predictions
 
 MAX_NAMED = 4
+NO_WINNER = "No winner"
 
 Rival = Sequence[Entry]
 """One method's row on each benchmark of a table."""
@@ -51,7 +52,7 @@ class Gaps:
             named = ", ".join(unclear[:MAX_NAMED]) + f" and {len(unclear) - MAX_NAMED} more" * (
                 len(unclear) > MAX_NAMED
             )
-            text = f"No winner: noise could explain the lead of {leader} over {named}."
+            text = f"{NO_WINNER}: noise could explain the lead of {leader} over {named}."
             text += " Its lead over the other ranked methods is more than noise." * (len(unclear) < len(gaps))
         else:
             label, second = others[0]
@@ -111,7 +112,8 @@ def describe(first: str, second: str, gap: Gap | None, *, judged: bool = True) -
         return f"{text}, on one seed. Without predictions, the noise is unknown."
     seeds = "one seed" if gap.seeds == 1 else f"{gap.seeds} seeds"
     text += f" (95% interval {rounded(gap.low)} to {rounded(gap.high)}, on {seeds})."
-    return text + (" That is more than noise." if gap.is_real else " That could be noise.") * judged
+    real = " That is more than noise" + (" from the test images." if gap.seeds == 1 else ".")
+    return text + (real if gap.is_real else " That could be noise.") * judged
 
 
 def _key(run: Result) -> object:

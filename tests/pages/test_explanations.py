@@ -220,3 +220,12 @@ def test_the_first_page_defines_only_its_own_headings(filled):
     page = (filled.site / "index.html").read_text(encoding="utf-8")
     defined = {word for term in re.findall("<dt>(.*?)</dt>", page) for word in term.split("; ")}
     assert defined == set(re.findall("<th[^>]*><button[^>]*>(.*?)</button>", page))
+
+
+def test_the_site_shows_a_plugins_code_and_the_search_behind_a_default(tmp_path):
+    entries = [ROOT / "submissions" / name for name in ("feature-anchor", "lite-vit-newer-methods")]
+    clbench.build_leaderboard(entries, out=tmp_path)
+    (code,) = [link for link in links(tmp_path / "entry-feature-anchor.html") if "method.py" in link]
+    assert (tmp_path / code).read_bytes() == (entries[0] / "method.py").read_bytes()
+    assert "A grid search of 3 trials" in text_of(tmp_path / "method-loda.html")
+    assert "No winner: noise could explain the lead of loda" in text_of(tmp_path / "index.html")
