@@ -172,7 +172,7 @@ def test_a_matching_run_stands_beside_its_published_figure(filled):
     ((*_, theirs, difference, row, how),) = table.texts()
     assert (theirs, difference, row) == ("59.54", f"{run.score - 59.54:+.1f}", "Table 4: Supervised + replay")
     assert how.startswith("Other weights. Settings: views=0. Seeds: 1 here, 3 there.")
-    assert any("100-way" in note for note in notes)
+    assert any("all 100 classes" in note for note in notes)
 
 
 def test_serving_binds_to_loopback_and_imports_no_torch(filled, tmp_path):
