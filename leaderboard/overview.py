@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from clbench.leaderboard.cells import as_relative
-from clbench.leaderboard.table import Table, page_of
+from clbench.leaderboard.table import Cell, Table, page_of
 from clbench.results.gaps import NO_WINNER
 from clbench.results.ranking import Ranking
 
@@ -48,7 +48,12 @@ def _tops(page: Section) -> Iterator[Section]:
     for section in page["rankings"]:
         view, run = section["views"][0], section["run"]
         if ranked := [row for row in view["table"].rows if not row.is_aside]:
-            table = replace(view["table"], rows=ranked[:LEADERS], footnote="")
+            # The suite's own page explains the remarks beside a rank.
+            rows = [
+                replace(row, cells=[Cell(str(at), at), *row.cells[1:]])
+                for at, row in enumerate(ranked[:LEADERS], 1)
+            ]
+            table = replace(view["table"], rows=rows, footnote="")
             short = table.without(*set(table.columns) - set(_COLUMNS))
             top = _top(run.backbone, run.custom, section["overrides"], short, len(ranked) - LEADERS)
             yield top | {"verdict": next((note for note in view["notes"] if note.startswith(NO_WINNER)), "")}

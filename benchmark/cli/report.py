@@ -112,7 +112,7 @@ def print_plan(plan: PlanOverview) -> None:
         runs = [run for run in plan.runs if (run.benchmark, run.backbone) == (name, backbone)]
         first = runs[0]
         custom = _custom(describe_settings(first.overrides))
-        stages = ", ".join(max((run.stage_names for run in runs), key=len))
+        stages = max((", ".join(run.stage_names) for run in runs), key=len)
         parts = f"stages: {stages}" if stages else f"classes per task: {_sizes(first.task_sizes)}"
         print(f"{name} on {backbone}{custom}; {parts}")
         columns = ["Method", "Seed", "Epochs", "Trainings", "Training images", "State"]
