@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from clbench.entries.layout import PLUGIN_FILE
 from clbench.leaderboard.table import Cell, Table, page_of, slug
+from clbench.results import origin
 from clbench.results.ranking import label_of
 from clbench.results.rounding import rounded
 from clbench.results.schema import Result
@@ -23,8 +23,8 @@ def _plugin_of(runs: Iterable[Result]) -> dict[str, Path]:
     """By its place in the site. As text, so that a browser shows it."""
     found = {run.origin.entry: run.origin.folder for run in runs if run.origin.entry and run.origin.folder}
     # A run lies at results/BENCHMARK/METHOD/RUN.
-    files = {name: folder.parents[3] / PLUGIN_FILE for name, folder in found.items()}
-    return {f"files/{slug(name)}-{PLUGIN_FILE}.txt": path for name, path in files.items() if path.is_file()}
+    files = {name: folder.parents[3] / origin.PLUGIN_FILE for name, folder in found.items()}
+    return {f"files/{slug(name)}-{path.name}.txt": path for name, path in files.items() if path.is_file()}
 
 
 def published_files(results: Sequence[Result]) -> dict[str, Path]:

@@ -10,12 +10,13 @@ from pydantic import AfterValidator, BaseModel, Field, StringConstraints, Valida
 from clbench.errors import InputError
 from clbench.files import fingerprint
 from clbench.protocol.settings import Settings, describe_invalid
+from clbench.results import origin
 from clbench.results.schema import Record
 from clbench.results.store import read_versioned
 from clbench.toml_files import read_toml
 
 FORMAT_VERSION = 1
-METADATA_FILE, MANIFEST_FILE, PLUGIN_FILE = "submission.toml", "manifest.json", "method.py"
+METADATA_FILE, MANIFEST_FILE, PLUGIN_FILE = "submission.toml", "manifest.json", origin.PLUGIN_FILE
 RESULTS_FOLDER = "results"
 RERUNS_FILE = "reruns.toml"
 _OF_THE_CARD = ("title", "year", "stores", "published", "agreement")

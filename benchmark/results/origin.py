@@ -4,6 +4,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+PLUGIN_FILE = "method.py"
+"""Within an entry."""
+
 Trust = Literal["self-reported", "rescored", "rerun"]
 
 
