@@ -104,7 +104,8 @@ def test_a_row_leads_to_its_entry_authors_and_files(entry):
         for link in links(site / "entry-original.html")
         if link.startswith("files/")
     ]
-    assert sorted(copies) == sorted(path.read_bytes() for path in entry.glob("results/*/*/*/*"))
+    originals = [entry / "method.py", *entry.glob("results/*/*/*/*")]
+    assert sorted(copies) == sorted(path.read_bytes() for path in originals)
 
 
 def test_an_entry_fills_its_plugins_card(entry):
