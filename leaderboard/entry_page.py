@@ -46,6 +46,7 @@ def entry_page(
             "Benchmark": Cell(run.benchmark, page=page_of("benchmark", run.benchmark)),
             "Seed": Cell(str(run.seed)),
             "Accuracy": Cell(rounded(run.score)),
+            "Date": Cell(run.environment.finished_at[:10]),
             "Run": Cell(run.id, page=link(run)),
             "Result": Cell(RESULT_FILE, page=files_of(run).get(RESULT_FILE, "")),
             "Predictions": Cell(PREDICTIONS_FILE, page=files_of(run).get(PREDICTIONS_FILE, "")),

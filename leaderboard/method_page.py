@@ -127,4 +127,4 @@ def _search(log: TuningLog, name: str) -> dict[str, Any]:
         }
         for trial in log.trials
     ]
-    return {"log": log, "table": Table.of(name, rows, ["Trial"])}
+    return {"log": log, "fixed": describe_settings(log.fixed), "table": Table.of(name, rows, ["Trial"])}

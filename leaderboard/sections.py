@@ -70,15 +70,14 @@ def standings_section(standings: Standings, name: str, gaps: Gaps) -> Section:
         }
 
     rivals = {row.label: row.present for row in standings.rows if not row.present[0].is_bound}
+    complete = {key: rival for key, rival in rivals.items() if len(rival) == len(standings.benchmarks)}
     in_order = [standings.rankings[key] for key in standings.benchmarks if key in standings.rankings]
     return {
         "name": name,
         "run": standings.example.example,
         "overrides": standings.example.overrides,
         "views": _views(view, name, rivals),
-        "pairs": _pairs(
-            {key: rival for key, rival in rivals.items() if len(rival) == len(standings.benchmarks)}, gaps
-        ),
+        "pairs": _pairs(complete, gaps),
         "references": _references(only) if only else [],
         "curves": {
             "Accuracy after each task" + f" on {found.example.benchmark}" * (not only): _curves(found, rivals)
@@ -128,10 +127,19 @@ def _with_bounds(replays: bool) -> Callable[[Entry], bool]:
 
 
 def _pairs(rivals: Mapping[str, Rival], gaps: Gaps) -> list[tuple[str, str, str]]:
-    return [
-        (first, second, describe(first, second, gaps.between(rivals[first], rivals[second])))
-        for first, second in islice(combinations(rivals, 2), MAX_PAIRS)
-    ]
+    def sentences(first: str, second: str) -> str:
+        one, other = rivals[first], rivals[second]
+        by_accuracy = gaps.between(one, other)
+        # Over several benchmarks the relative score sets the rank, and accuracy may disagree with it.
+        if not (by_accuracy and len(one) > 1 and all(entry.scratch for entry in one)):
+            return describe(first, second, by_accuracy)
+        by_score = gaps.between(one, other, relative=True)
+        return (
+            f"{describe(first, second, by_score, of='the relative score, which sets the rank')} "
+            f"{describe(first, second, by_accuracy, of='mean accuracy')}"
+        )
+
+    return [(*pair, sentences(*pair)) for pair in islice(combinations(rivals, 2), MAX_PAIRS)]
 
 
 def _bounds(ranking: Ranking) -> list[Entry]:

@@ -117,6 +117,7 @@ def reference_note(ranking: Ranking) -> str:
     runs, origin = len(ranking.reference.runs), ranking.reference.runs[0].origin
     kind = "shipped" if origin.shipped else "submitted" if origin.entry else "local"
     source = f"one {kind} run" if runs == 1 else f"the mean of {runs} {kind} runs"
+    source += ", which clbench supplies" * origin.shipped
     accuracy = rounded(ranking.reference.accuracy)
     return f"Relative to {ranking.example.architecture} from scratch: {accuracy}% ({source})."
 

@@ -101,13 +101,13 @@ class Gaps:
         return self._credits[_key(run)]
 
 
-def describe(first: str, second: str, gap: Gap | None, *, judged: bool = True) -> str:
+def describe(first: str, second: str, gap: Gap | None, *, judged: bool = True, of: str = "accuracy") -> str:
     """A gap of `first` less `second`, as a sentence."""
     if gap is None:
         return f"{first} and {second} share no seed, so they cannot be compared."
     if gap.points < 0:
-        return describe(second, first, -gap, judged=judged)
-    text = f"{first} leads {second} by {rounded(gap.points)} points of accuracy"
+        return describe(second, first, -gap, judged=judged, of=of)
+    text = f"{first} leads {second} by {rounded(gap.points)} points of {of}"
     if gap.high == inf:
         return f"{text}, on one seed. Without predictions, the noise is unknown."
     seeds = "one seed" if gap.seeds == 1 else f"{gap.seeds} seeds"

@@ -227,5 +227,6 @@ def test_the_site_shows_a_plugins_code_and_the_search_behind_a_default(tmp_path)
     clbench.build_leaderboard(entries, out=tmp_path)
     (code,) = [link for link in links(tmp_path / "entry-feature-anchor.html") if "method.py" in link]
     assert (tmp_path / code).read_bytes() == (entries[0] / "method.py").read_bytes()
-    assert "A grid search of 3 trials" in text_of(tmp_path / "method-loda.html")
+    assert "A grid search of 3 trials of loda" in text_of(tmp_path / "method-loda.html")
+    assert "Every trial had epochs=10." in text_of(tmp_path / "method-scratch.html")
     assert "No winner: noise could explain the lead of loda" in text_of(tmp_path / "index.html")

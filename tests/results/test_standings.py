@@ -4,8 +4,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
+from clbench.leaderboard.sections import standings_section
 from clbench.leaderboard.tables import ranking_notes, reference_note, standings_notes, standings_table
 from clbench.results import shipped
+from clbench.results.gaps import Gaps
 from clbench.results.intervals import paired_difference
 from clbench.results.origin import Origin
 from clbench.results.ranking import rank
@@ -85,6 +87,19 @@ def test_a_suite_ranks_by_relative_score_flags_accuracy_and_shows_gaps(invent):
     ]
     (without,) = standings(["x", "y"], rank(results[1:]))
     assert (without.ranked, without.rows[0].unranked_because) == ([], "lacks a reference")
+
+
+def test_ticked_rows_of_a_suite_are_compared_on_the_score_that_ranks_them(invent):
+    scores = {"scratch": (5, 50), "lucky": (20, 50), "solid": (10, 90)}
+    results = [
+        invent(name, benchmark, value)
+        for name, row in scores.items()
+        for benchmark, value in zip("xy", row, strict=True)
+    ]
+    (found,) = standings(["x", "y"], rank(results))
+    ((_, _, text),) = standings_section(found, "", Gaps())["pairs"]
+    assert text.startswith("lucky leads solid by 60.0 points of the relative score")
+    assert "solid leads lucky by 15.0 points of mean accuracy" in text
 
 
 def test_without_any_reference_a_suite_ranks_by_accuracy_and_says_why(invent):
