@@ -1,6 +1,9 @@
 import logging
 import os
 import shlex
+import sys
+from functools import cache
+from importlib.metadata import entry_points
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -45,6 +48,18 @@ def empty_pages_rendered_once():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(pages, "render", remembering)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def packages_listed_once():
+    """Each search for a method reads the metadata of every installed package."""
+    in_folders = cache(lambda _folders, group: entry_points(group=group))
+    with pytest.MonkeyPatch.context() as patch:
+        for module in ("plugins", "protocol"):
+            patch.setattr(
+                f"clbench.{module}.registry.entry_points", lambda group: in_folders(tuple(sys.path), group)
+            )
         yield
 
 

@@ -10,6 +10,7 @@ import pytest
 from PIL import Image
 
 import clbench
+from clbench.methods.align import align
 from clbench.names import listed
 from clbench.runner.request import RunRequest
 from support.manual import PAGES, ROOT, all_blocks
@@ -48,7 +49,11 @@ def small_runs(monkeypatch):
             request.overrides = {"scratch_epochs": 1, "image_size": 16, **(request.overrides or {})}
         prepare(request)
 
+    def align_briefly(head, gaussians, settings, *rest, **named):
+        align(head, gaussians, settings.model_copy(update={"epochs": 1}), *rest, **named)
+
     monkeypatch.setattr(RunRequest, "__post_init__", shrink)
+    monkeypatch.setattr("clbench.methods.align.align", align_briefly)
 
 
 def arguments_of(line):
