@@ -56,7 +56,8 @@ def _tops(page: Section) -> Iterator[Section]:
             table = replace(view["table"], rows=rows, footnote="")
             short = table.without(*set(table.columns) - set(_COLUMNS))
             top = _top(run.backbone, run.custom, section["overrides"], short, len(ranked) - LEADERS)
-            yield top | {"verdict": next((note for note in view["notes"] if note.startswith(NO_WINNER)), "")}
+            caveats = (NO_WINNER, *(f"{row.pick}: " for row in rows))
+            yield top | {"caveats": [note for note in view["notes"] if note.startswith(caveats)]}
     for section in page["summaries"]:
         summary = section["summary"]
         yield _top(summary.backbone, summary.custom, summary.overrides, section["table"], 0)
@@ -74,4 +75,4 @@ def _tops(page: Section) -> Iterator[Section]:
 
 def _top(title: str, is_custom: bool, overrides: str, table: Table, more: int) -> Section:
     about = {"title": title, "custom": is_custom, "overrides": overrides}
-    return about | {"table": table, "more": max(0, more), "verdict": ""}
+    return about | {"table": table, "more": max(0, more), "caveats": []}
