@@ -155,7 +155,11 @@ def _within_protocol(results: Sequence[Result]) -> set[str]:
         ids |= {by_seed[seed].id for seed in kept}
         if rest := ", ".join(str(seed) for seed in by_seed if seed not in kept):
             order = ", ".join(map(str, asked))
-            log.warning("Left out: %s, seed %s. A row takes the seeds %s, in that order.", row, rest, order)
+            lacking = asked[len(kept) :]
+            cure = f" It lacks seed {lacking[0]} with the same source and settings." if lacking else ""
+            log.warning(
+                "Left out: %s, seed %s. A row takes the seeds %s, in that order.%s", row, rest, order, cure
+            )
     return ids
 
 

@@ -266,7 +266,9 @@ def test_a_rerun_checks_costs_too(entry, cli):
 
 def test_a_chosen_seed_cannot_be_submitted(registered, cli):
     registered.run("ncm", seeds=1996, out=Path("runs"))
-    assert "seed 1996. A row takes the seeds 1993, 1996" in cli("submit runs --name new").err
+    warning = cli("submit runs --name new").err
+    assert "seed 1996. A row takes the seeds 1993, 1996" in warning
+    assert "It lacks seed 1993 with the same source and settings." in warning
 
 
 def test_the_committed_entries_verify_and_hold_the_shipped_references():
