@@ -146,6 +146,8 @@ class FeatureCache:
                     if not checked:
                         # Or its features would be filed under other weights.
                         self.require_unchanged(frozen.backbone)
+                        if folder:
+                            remove_leftovers(folder, older_than=SECONDS_TO_WRITE)
                     features, checked = self._embed(frozen, members, view, path), True
                 parts.append(features)
                 advance(len(members))
@@ -190,7 +192,6 @@ class FeatureCache:
         features = torch.cat([frozen(batch) for batch in batches]).cpu()
         try:
             if path:
-                remove_leftovers(path.parent, older_than=SECONDS_TO_WRITE)
                 save_tree(path, {"features": features, "seconds": time.monotonic() - started})
         except (OSError, SafetensorError) as error:
             log.debug("Features were not cached: %s", error)

@@ -42,6 +42,14 @@ def test_other_weights_or_inputs_miss(lab):
         assert not torch.allclose(features, before)
 
 
+def test_the_cache_is_swept_once_for_a_set_of_images_and_not_for_each_class(lab, monkeypatch):
+    swept = []
+    monkeypatch.setattr("clbench.learning.frozen.remove_leftovers", lambda folder, **_: swept.append(folder))
+    _, labels = open_task(lab.start("ncm"), 0).features()
+    (folder,) = swept
+    assert len(list(folder.iterdir())) == len(labels.unique()) > 1
+
+
 def test_a_truncated_file_is_computed_again(lab):
     first = lab.trained("ncm").method.head.means
     for path in (lab.folder / "features").rglob("*.safetensors"):
