@@ -144,10 +144,7 @@ class FeatureCache:
                 self._met.add(path)
                 if features is None:
                     if not checked:
-                        # Or its features would be filed under other weights.
-                        self.require_unchanged(frozen.backbone)
-                        if folder:
-                            remove_leftovers(folder, older_than=SECONDS_TO_WRITE)
+                        self._prepare_to_write(frozen.backbone, folder)
                     features, checked = self._embed(frozen, members, view, path), True
                 parts.append(features)
                 advance(len(members))
@@ -159,6 +156,13 @@ class FeatureCache:
                 "The method declares `trains_backbone = False`, but its backbone has changed, or its embed "
                 "is not Frozen(self.backbone)."
             )
+
+    def _prepare_to_write(self, backbone: nn.Module, folder: Path | None) -> None:
+        # Or its features would be filed under other weights.
+        self.require_unchanged(backbone)
+        if folder:
+            with suppress(OSError):
+                remove_leftovers(folder, older_than=SECONDS_TO_WRITE)
 
     def _key(self, backbone: nn.Module, view: int | None) -> str:
         return fingerprint(

@@ -50,6 +50,13 @@ def test_the_cache_is_swept_once_for_a_set_of_images_and_not_for_each_class(lab,
     assert len(list(folder.iterdir())) == len(labels.unique()) > 1
 
 
+def test_a_cache_folder_that_cannot_be_listed_fails_no_run(lab):
+    run = lab.start("ncm")
+    run.features.folder = lab.folder / ("too long a name" * 30)
+    features, _ = open_task(run, 0).features()
+    assert torch.equal(features, open_task(lab.start("ncm"), 0).features()[0])
+
+
 def test_a_truncated_file_is_computed_again(lab):
     first = lab.trained("ncm").method.head.means
     for path in (lab.folder / "features").rglob("*.safetensors"):
