@@ -115,9 +115,9 @@ def reference_note(ranking: Ranking) -> str:
     if ranking.reference is None:
         return "No scratch reference yet, so no relative scores: run again without --no-reference."
     runs, origin = len(ranking.reference.runs), ranking.reference.runs[0].origin
-    kind = "shipped" if origin.shipped else "submitted" if origin.entry else "local"
-    source = f"one {kind} run" if runs == 1 else f"the mean of {runs} {kind} runs"
-    source += ", which clbench supplies" * origin.shipped
+    kind = "" if origin.shipped else "submitted " if origin.entry else "local "
+    source = f"one {kind}run" if runs == 1 else f"the mean of {runs} {kind}runs"
+    source += " that clbench supplies" * origin.shipped
     accuracy = rounded(ranking.reference.accuracy)
     return f"Relative to {ranking.example.architecture} from scratch: {accuracy}% ({source})."
 

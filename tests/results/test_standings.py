@@ -140,7 +140,7 @@ def test_a_shipped_reference_beats_any_other_and_is_not_run_again(lab, monkeypat
     report = lab.run("ncm", reference=True)
     assert [result.method for result in report.results] == ["ncm"]
     assert report.rankings[0].entries[0].scratch == maintainers.score
-    assert "one shipped run" in reference_note(report.rankings[0])
+    assert "(one run that clbench supplies)" in reference_note(report.rankings[0])
     assert [result.method for result in lab.run("ncm", reference=True, limit=3).results] == ["ncm", "scratch"]
 
 
