@@ -229,9 +229,9 @@ def test_the_site_shows_a_plugins_code_and_the_search_behind_a_default(tmp_path)
     assert (tmp_path / code).read_bytes() == (entries[0] / "method.py").read_bytes()
     assert "A grid search of 3 trials of loda" in text_of(tmp_path / "method-loda.html")
     assert "Every trial had epochs=10." in text_of(tmp_path / "method-scratch.html")
-    assert "No winner: noise could explain the lead of loda" in text_of(tmp_path / "index.html")
 
 
-def test_the_first_page_says_when_a_leader_ran_only_in_part(tmp_path):
+def test_the_first_page_says_when_a_leader_ran_only_in_part_or_leads_within_noise(tmp_path):
     clbench.build_leaderboard([ROOT / "submissions" / "pacs-lite-baselines"], out=tmp_path)
     assert "ranpac: The first phase was skipped" in text_of(tmp_path / "index.html")
+    assert "No winner: noise could explain the lead of ranpac over slca." in text_of(tmp_path / "index.html")
