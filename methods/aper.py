@@ -18,6 +18,10 @@ class APER(Method):
         self.adapted = AdaptedViT(backbone, config.adapter_width, config.adapter_dropout)
         self.head = CosineToMeans(2 * backbone.num_features)
 
+    @classmethod
+    def frozen_after(cls, config: AdapterRecipe) -> int:
+        return 1
+
     def frozen_parts(self) -> list[nn.Module]:
         return [self.backbone, self.adapted]
 

@@ -29,6 +29,10 @@ class RanPAC(Method):
             self.adapted = AdaptedViT(backbone, config.adapter_width, config.adapter_dropout)
         self.embed = Frozen(self.adapted or backbone)
 
+    @classmethod
+    def frozen_after(cls, config: Config) -> int:
+        return 1 if config.adapter_width else 0
+
     def learn(self, task: Task) -> None:
         if task.index == 0:
             self.adapt(task)

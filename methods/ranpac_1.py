@@ -50,6 +50,10 @@ class RanPAC1(Method):
             for block in net.blocks:
                 block.mlp = Adapted(block.mlp, net.embed_dim, config.adapter_width)
 
+    @classmethod
+    def frozen_after(cls, config: Config) -> int:
+        return 1 if config.adapter_width else 0
+
     def learn(self, task: Task) -> None:
         if task.index == 0:
             self.adapt(task)

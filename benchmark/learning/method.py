@@ -60,5 +60,10 @@ class Method(Classifier):
             if config.batchnorm == "frozen" or getattr(config, "backbone_lr", None) == 0:
                 backbone.freeze_batchnorm_statistics()
 
+    @classmethod
+    def frozen_after(cls, config: Any) -> int | None:
+        """After how many tasks no network trains any more. Only a plan's estimates use it."""
+        return None
+
     def learn(self, task: Task) -> None:
         raise NotImplementedError(f"{type(self).__name__} must define learn(self, task).")

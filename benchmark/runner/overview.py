@@ -98,13 +98,16 @@ def _work(spec: RunSpec, run: PlannedRun, addressable: bool) -> Work:
         train, test = len(spec.stream.train), len(spec.stream.test)
     else:
         info, train = DATASETS.get(spec.setup.benchmark.dataset), _estimate(spec)[1] or 0
-        test = (
-            min(info.test_count, info.labels * (spec.setup.per_class("test") or info.test_count))
-            if info
-            else 0
-        )
-    if not spec.method.cls.trains_backbone:
+        test = 0
+        if info and run.task_sizes:
+            test = min(info.test_count, info.labels * (spec.setup.per_class("test") or info.test_count))
+            test = test * sum(run.task_sizes) // info.labels
+    frozen_after = _frozen_after(spec)
+    if not spec.method.cls.trains_backbone or frozen_after == 0:
         return Work(spec, embedded=train * max(1, run.config.get("views", 1)) + test)
+    if frozen_after:
+        # Each run has adapted its own network, so no other run shares these features.
+        return Work(spec, trained=run.train_images or 0, evaluated=train + test)
     tasks = (
         len(run.task_sizes or ())
         if spec.method.cls.sees != Sees.ALL and not isinstance(spec, StageSpec)
@@ -112,6 +115,10 @@ def _work(spec: RunSpec, run: PlannedRun, addressable: bool) -> Work:
     )
     evaluated = test * tasks if spec.setup.scenario.by_domain else test * (tasks + 1) // 2
     return Work(spec, trained=run.train_images or 0, evaluated=evaluated)
+
+
+def _frozen_after(spec: RunSpec) -> int | None:
+    return spec.method.cls.frozen_after(spec.configuration.config)
 
 
 def _planned(spec: RunSpec, addressable: bool) -> PlannedRun:
@@ -123,8 +130,9 @@ def _planned(spec: RunSpec, addressable: bool) -> PlannedRun:
         of_a = images and sizes and spec.epochs_of_a * images * sizes[0] // sum(sizes)
         images = spec.budget if addressable else spec.given_budget or of_a or None
     elif images is not None:
-        if sizes and spec.method.cls.sees == Sees.SO_FAR:
-            images = images * sum(accumulate(sizes)) // sum(sizes)
+        if sizes and spec.method.cls.sees != Sees.ALL:
+            seen = tuple(accumulate(sizes)) if spec.method.cls.sees == Sees.SO_FAR else sizes
+            images = images * sum(seen[: _frozen_after(spec)]) // sum(sizes)
         images *= config.get("epochs", 0) * trainings
     return PlannedRun(
         benchmark=setup.benchmark.name,

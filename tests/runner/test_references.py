@@ -96,6 +96,20 @@ def test_a_long_plan_gives_the_time_of_methods_and_references_apart(lab, monkeyp
     assert "2.6 hours for the methods and 4.1 hours for the scratch references" in plan.summary
 
 
+@pytest.mark.parametrize(
+    ("method", "settings", "trained"),
+    [("ranpac", {}, 2 * 30), ("aper", {}, 2 * 30), ("ranpac", {"adapter_width": 0}, 0)],
+)
+def test_a_plan_counts_only_the_tasks_on_which_a_method_trains(lab, monkeypatch, method, settings, trained):
+    monkeypatch.setattr(estimate, "MIN_PIXELS_TO_ESTIMATE", 1)
+    monkeypatch.setattr(estimate, "seconds_per_image", lambda *_: (30, 10))
+    request = {"backbone": "tiny-vit", "settings": settings}
+    plan = lab.run(method, dry_run=True, **request).plan
+    assert plan.estimate.methods == trained * 30 + 90 * 10
+    (result,) = lab.run(method, **request).results
+    assert plan.runs[0].train_images == result.cost.train_images == trained
+
+
 def test_timing_a_backbone_leaves_the_generators_alone(lab):
     setup = lab.start("slca").spec.setup
     before = torch.get_rng_state()
