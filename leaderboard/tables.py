@@ -23,6 +23,7 @@ from clbench.results.ranking import Entry, Ranking, describe_settings
 from clbench.results.rounding import rounded
 from clbench.results.standings import Standing, Standings
 
+COVERS = "This table covers"
 _TEXT_COLUMNS = frozenset({"Method", "Checked"})
 _SIGNS = f"{PLUS_MINUS} “vs. first” is in points of accuracy, with its 95% interval in brackets."
 COST_COLUMNS = {
@@ -192,7 +193,7 @@ def standings_notes(standings: Standings, gaps: Gaps | None = None) -> list[str]
     notes += dict.fromkeys(f"{entry.label}: {note}" for entry in shown for note in entry.runs[0].notes)
     if standings.not_run:
         covered, lacking = ", ".join(standings.benchmarks), ", ".join(standings.not_run)
-        notes.append(f"This table covers {covered}. Nothing has run on {lacking} with this backbone.")
+        notes.append(f"{COVERS} {covered}. Nothing has run on {lacking} with this backbone.")
     if standings.by_accuracy:
         return list(filter(None, [_by_accuracy_note(list(standings.rankings.values())), *notes]))
     notes += [f"{name}: " * named + reference_note(ranking) for name, ranking in standings.rankings.items()]

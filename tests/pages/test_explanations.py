@@ -235,3 +235,8 @@ def test_the_first_page_says_when_a_leader_ran_only_in_part_or_leads_within_nois
     clbench.build_leaderboard([ROOT / "submissions" / "pacs-lite-baselines"], out=tmp_path)
     assert "ranpac: The first phase was skipped" in text_of(tmp_path / "index.html")
     assert "No winner: noise could explain the lead of ranpac over slca." in text_of(tmp_path / "index.html")
+
+
+def test_the_first_page_says_when_its_leaders_ran_on_part_of_a_suite(tmp_path):
+    clbench.build_leaderboard([ROOT / "submissions" / "cifar100-frozen-vit"], out=tmp_path)
+    assert "covers cifar100-cil-10. Nothing has run on imagenet-r-cil-10" in text_of(tmp_path / "index.html")
