@@ -6,7 +6,7 @@ from typing import Any
 
 from clbench.leaderboard.cells import as_relative
 from clbench.leaderboard.table import Cell, Table, page_of
-from clbench.leaderboard.tables import COVERS
+from clbench.leaderboard.tables import BY_ACCURACY, COVERS
 from clbench.results.gaps import NO_WINNER
 from clbench.results.ranking import Ranking
 
@@ -57,7 +57,7 @@ def _tops(page: Section) -> Iterator[Section]:
             table = replace(view["table"], rows=rows, footnote="")
             short = table.without(*set(table.columns) - set(_COLUMNS))
             top = _top(run.backbone, run.custom, section["overrides"], short, len(ranked) - LEADERS)
-            caveats = (NO_WINNER, COVERS, *(f"{row.pick}: " for row in rows))
+            caveats = (BY_ACCURACY, NO_WINNER, COVERS, *(f"{row.pick}: " for row in rows))
             yield top | {"caveats": [note for note in view["notes"] if note.startswith(caveats)]}
     for section in page["summaries"]:
         summary = section["summary"]

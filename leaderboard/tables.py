@@ -24,6 +24,7 @@ from clbench.results.rounding import rounded
 from clbench.results.standings import Standing, Standings
 
 COVERS = "This table covers"
+BY_ACCURACY = "Rows are ranked by accuracy"
 _TEXT_COLUMNS = frozenset({"Method", "Checked"})
 _SIGNS = f"{PLUS_MINUS} “vs. first” is in points of accuracy, with its 95% interval in brackets."
 COST_COLUMNS = {
@@ -131,7 +132,7 @@ def _by_accuracy_note(rankings: Sequence[Ranking]) -> str:
     ):
         cause = f"these weights are not those of {paper}, and {cause}"
     return (
-        f"Rows are ranked by accuracy, among runs on this backbone only: {cause}. "
+        f"{BY_ACCURACY}, among runs on this backbone only: {cause}. "
         "For relative scores, run again without --no-reference."
     )
 

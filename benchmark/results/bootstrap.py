@@ -8,7 +8,7 @@ from statistics import stdev
 import numpy as np
 
 from clbench.protocol.scenarios.base import SCENARIOS
-from clbench.results.rounding import signed
+from clbench.results.rounding import interval_end, signed
 from clbench.results.schema import Result
 
 RESAMPLES = 10_000
@@ -29,8 +29,9 @@ class Gap:
         return self.low > 0 or self.high < 0
 
     def __str__(self) -> str:
-        bounds = f" ({signed(self.low)} to {signed(self.high)})" if isfinite(self.low) else ""
-        return signed(self.points) + bounds
+        if not isfinite(self.low):
+            return signed(self.points)
+        return f"{signed(self.points)} ({interval_end(self.low, '+')} to {interval_end(self.high, '+')})"
 
     def __neg__(self) -> "Gap":
         return replace(self, points=-self.points, low=-self.high, high=-self.low)

@@ -9,7 +9,7 @@ import numpy as np
 from clbench.results.bootstrap import Gap, credits, mean_gap
 from clbench.results.intervals import paired_difference
 from clbench.results.ranking import Entry
-from clbench.results.rounding import rounded
+from clbench.results.rounding import interval_end, rounded
 from clbench.results.schema import Result
 from clbench.results.store import PREDICTIONS_FILE, is_whole, read_predictions
 
@@ -111,7 +111,7 @@ def describe(first: str, second: str, gap: Gap | None, *, judged: bool = True, o
     if gap.high == inf:
         return f"{text}, on one seed. Without predictions, the noise is unknown."
     seeds = "one seed" if gap.seeds == 1 else f"{gap.seeds} seeds"
-    text += f" (95% interval {rounded(gap.low)} to {rounded(gap.high)}, on {seeds})."
+    text += f" (95% interval {interval_end(gap.low)} to {interval_end(gap.high)}, on {seeds})."
     real = " That is more than noise" + (" from the test images." if gap.seeds == 1 else ".")
     return text + (real if gap.is_real else " That could be noise.") * judged
 

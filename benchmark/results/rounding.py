@@ -11,3 +11,8 @@ def rounded(value: float, places: int = 1, sign: str = "") -> str:
 
 def signed(value: float) -> str:
     return rounded(value, sign="+")
+
+
+def interval_end(value: float, sign: str = "") -> str:
+    """Its side of zero decides a verdict, so it gets more places rather than be shown as 0.0."""
+    return rounded(value, next((places for places in (1, 2, 3) if float(rounded(value, places))), 1), sign)

@@ -20,6 +20,7 @@ from clbench.leaderboard.tables import ranking_notes, ranking_table
 from clbench.methods import METHODS
 from clbench.results.pretraining import compare_strategies
 from clbench.results.ranking import rank
+from clbench.results.rounding import interval_end
 from support.pages import links, plot_in, text_of
 
 ROOT = Path(__file__).parents[2]
@@ -237,6 +238,16 @@ def test_the_first_page_says_when_a_leader_ran_only_in_part_or_leads_within_nois
     assert "No winner: noise could explain the lead of ranpac over slca." in text_of(tmp_path / "index.html")
 
 
-def test_the_first_page_says_when_its_leaders_ran_on_part_of_a_suite(tmp_path):
+def test_the_pages_of_the_full_size_entry_give_its_limits_and_its_frozen_leader(tmp_path):
     clbench.build_leaderboard([ROOT / "submissions" / "cifar100-frozen-vit"], out=tmp_path)
     assert "covers cifar100-cil-10. Nothing has run on imagenet-r-cil-10" in text_of(tmp_path / "index.html")
+    assert "these weights are not those of Zhang et al." in text_of(tmp_path / "index.html")
+    suite = text_of(tmp_path / "suite-class-incremental.html")
+    assert "stores no images: ranpac (adapter_width=0)" in suite
+
+
+@pytest.mark.parametrize(
+    ("end", "shown"), [(1.25, "+1.3"), (0.04, "+0.04"), (-0.04, "-0.04"), (-0.002, "-0.002"), (0, "+0.0")]
+)
+def test_the_end_of_an_interval_keeps_its_side_of_zero(end, shown):
+    assert interval_end(end, "+") == shown
