@@ -13,6 +13,7 @@ from clbench.leaderboard import plots, tables
 from clbench.leaderboard.measures import COSTS
 from clbench.leaderboard.paper import paper_table
 from clbench.leaderboard.table import Table
+from clbench.plugins.registry import built_in_methods
 from clbench.protocol.scenarios.base import SCENARIOS
 from clbench.results.gaps import Gaps, Rival, describe
 from clbench.results.ranking import Entry, Ranking
@@ -177,7 +178,17 @@ def _references(ranking: Ranking) -> list[tuple[str, str, Entry]]:
     """Those that have results."""
     found = [
         ("Scratch", "random weights, trained on all tasks at once", ranking.reference),
-        ("Frozen", "the best method that never adapts any backbone and stores no images", ranking.frozen),
+        ("Frozen", "the best method that never adapts any backbone and stores no images", _frozen(ranking)),
         ("Joint", "these weights, trained on all tasks at once", ranking.joint),
     ]
     return [(name, meaning, entry) for name, meaning, entry in found if entry]
+
+
+def _frozen(ranking: Ranking) -> Entry | None:
+    """`ranpac` can skip its training. A plug-in's steps prove nothing, as it may train without `fit`."""
+    for entry in ranking.ranked:
+        run = entry.runs[0]
+        never_trained = run.method in built_in_methods() and not run.cost.steps
+        if entry is ranking.frozen or (never_trained and not entry.replays):
+            return entry
+    return None

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from statistics import fmean, stdev
 from typing import Any
 
-from clbench.plugins.registry import built_in_methods
 from clbench.protocol.access import Sees, StartsFrom
 from clbench.protocol.scenarios.base import SCENARIOS
 from clbench.results.identity import line_key, ranking_key, reference_key
@@ -130,7 +129,9 @@ class Ranking:
     @property
     def frozen(self) -> Entry | None:
         """The best method that neither changes the backbone nor keeps images."""
-        return next((entry for entry in self.ranked if _is_frozen(entry.runs[0]) and not entry.replays), None)
+        return next(
+            (entry for entry in self.ranked if not (entry.runs[0].trains_backbone or entry.replays)), None
+        )
 
     @property
     def joint(self) -> Entry | None:
@@ -269,8 +270,3 @@ def local_mark(run: Result) -> str:
 def latest_per_seed(runs: Sequence[Result]) -> tuple[Result, ...]:
     by_seed = {run.seed: run for run in sorted(runs, key=lambda run: run.environment.finished_at)}
     return tuple(by_seed[seed] for seed in sorted(by_seed))
-
-
-def _is_frozen(run: Result) -> bool:
-    """`ranpac` can skip its training. A plug-in's steps prove nothing, as it may train without `fit`."""
-    return not run.trains_backbone or (run.method in built_in_methods() and not run.cost.steps)
