@@ -186,9 +186,10 @@ def _references(ranking: Ranking) -> list[tuple[str, str, Entry]]:
 
 def _frozen(ranking: Ranking) -> Entry | None:
     """`ranpac` can skip its training. A plug-in's steps prove nothing, as it may train without `fit`."""
+    declared, built_in = ranking.frozen, built_in_methods()
     for entry in ranking.ranked:
         run = entry.runs[0]
-        never_trained = run.method in built_in_methods() and not run.cost.steps
-        if entry is ranking.frozen or (never_trained and not entry.replays):
+        never_trained = run.method in built_in and not run.cost.steps
+        if entry is declared or (never_trained and not entry.replays):
             return entry
     return None
