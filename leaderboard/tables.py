@@ -1,5 +1,6 @@
 """A benchmark's ranking and a suite's standings, as tables."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
@@ -16,11 +17,13 @@ from clbench.leaderboard.cells import (
     method_cell,
 )
 from clbench.leaderboard.table import GAP, Cell, Row, Table
+from clbench.protocol.registry import built_in_benchmarks
 from clbench.protocol.scenarios.base import SCENARIOS
 from clbench.results.gaps import Gaps, Rival
 from clbench.results.intervals import FEW_TEST_IMAGES, interval
 from clbench.results.ranking import Entry, Ranking, describe_settings
 from clbench.results.rounding import rounded
+from clbench.results.schema import Result
 from clbench.results.standings import Standing, Standings
 
 COVERS = "This table covers"
@@ -105,7 +108,18 @@ def remarks(ranking: Ranking) -> list[str]:
     """What single rows have to say."""
     notes = {f"{entry.label}: {note}": None for entry in ranking.entries for note in entry.runs[0].notes}
     swept = [entry for entry in ranking.rows if entry.runs[0].sweep]
-    return [*notes, *map(_chosen_note, swept)]
+    return [*notes, *_settings_notes(ranking.entries), *map(_chosen_note, swept)]
+
+
+def _settings_notes(entries: Sequence[Entry], *, named: bool = False) -> list[str]:
+    """Where a row's settings are not its authors'."""
+    places: dict[str, list[str]] = defaultdict(list)
+    for entry in entries:
+        run = entry.runs[0]
+        if run.built_in and (benchmark := built_in_benchmarks().get(run.benchmark)):
+            for note in benchmark.published_settings(run.method.partition("+")[0]).notes:
+                places[f"{entry.label}: {note}"].append(run.benchmark)
+    return [f"{note} ({', '.join(names)})" if named else note for note, names in places.items()]
 
 
 def few_images_note(images: int) -> str:
@@ -121,7 +135,20 @@ def reference_note(ranking: Ranking) -> str:
     source = f"one {kind}run" if runs == 1 else f"the mean of {runs} {kind}runs"
     source += " that clbench supplies" * origin.shipped
     accuracy = rounded(ranking.reference.accuracy)
-    return f"Relative to {ranking.example.architecture} from scratch: {accuracy}% ({source})."
+    return (
+        f"Relative to {ranking.example.architecture} from scratch: {accuracy}% ({source}). "
+        f"{_recipe_note(ranking.reference.runs[0])}"
+    )
+
+
+def _recipe_note(reference: Result) -> str:
+    tuned_on = [reference.benchmark] if reference.sweep else [log.benchmark for log in reference.tuning]
+    tuning = f"was tuned on validation images of {tuned_on[0]}" if tuned_on else "was not tuned"
+    replaced = ", and has since been replaced" if reference.origin.superseded else ""
+    return (
+        f"That is version {reference.reference_version} of the reference, with "
+        f"{reference.config.get('epochs')} epochs. Its recipe {tuning}{replaced}."
+    )
 
 
 def _by_accuracy_note(rankings: Sequence[Ranking]) -> str:
@@ -192,6 +219,7 @@ def standings_notes(standings: Standings, gaps: Gaps | None = None) -> list[str]
         )
     shown = [entry for row in standings.rows for entry in row.present]
     notes += dict.fromkeys(f"{entry.label}: {note}" for entry in shown for note in entry.runs[0].notes)
+    notes += _settings_notes(shown, named=named)
     if standings.not_run:
         covered, lacking = ", ".join(standings.benchmarks), ", ".join(standings.not_run)
         notes.append(f"{COVERS} {covered}. Nothing has run on {lacking} with this backbone.")

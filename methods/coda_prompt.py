@@ -5,10 +5,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from clbench import Backbone, Batch, Frozen, Method, Need, Task, fit, from_recipe
-from clbench.methods.adam_recipe import QuarterCosineAdam
 from clbench.methods.adapters import require_standard_blocks
 from clbench.methods.losses import task_cross_entropy
 from clbench.methods.prompting import prefixed_features
+from clbench.methods.recipes import QuarterCosineAdam
 
 PROMPTED_BLOCKS = 5
 

@@ -1,12 +1,11 @@
 """DualPrompt (Wang et al., ECCV 2022): a general prefix for all tasks, and an expert prefix for each."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from clbench import Backbone, Task, from_recipe
 from clbench.methods.adapters import require_standard_blocks
-from clbench.methods.prompting import PromptMethod, PromptRecipe, new_prompt, prefixed_features
-from clbench.methods.prompting import with_prefix as with_prefix
+from clbench.methods.prompting import PromptMethod, PromptRecipe, prefixed_features
 
 GENERAL_BLOCKS, EXPERT_BLOCKS = 2, 3
 
@@ -25,9 +24,9 @@ class DualPrompt(PromptMethod):
         super().__init__(backbone, config)
         require_standard_blocks(backbone, GENERAL_BLOCKS + EXPERT_BLOCKS)
         # A prefix is blocks x (keys, values) x length x width.
-        self.general = nn.Parameter(new_prompt(GENERAL_BLOCKS, 2, config.general_length, self.vit.embed_dim))
-        self.expert = nn.Parameter(new_prompt(1, EXPERT_BLOCKS, 2, config.expert_length, self.vit.embed_dim))
-        self.key = nn.Parameter(new_prompt(1, backbone.num_features))
+        self.general = self.new_parameter(GENERAL_BLOCKS, 2, config.general_length, self.vit.embed_dim)
+        self.expert = self.new_parameter(1, EXPERT_BLOCKS, 2, config.expert_length, self.vit.embed_dim)
+        self.key = self.new_parameter(1, backbone.num_features)
         self.register_buffer("old_experts", self.expert.detach()[:0].clone())
         self.register_buffer("old_keys", self.key.detach()[:0].clone())
 
@@ -36,7 +35,7 @@ class DualPrompt(PromptMethod):
             # The new expert starts as a copy of the last one; its key starts afresh.
             self.old_experts = torch.cat([self.old_experts, self.expert.detach()])
             self.old_keys = torch.cat([self.old_keys, self.key.detach()])
-            self.key = nn.Parameter(new_prompt(*self.key.shape).to(task.device))
+            self.key = self.new_parameter(*self.key.shape)
         super().learn(task)
 
     def prompted(self, images: Tensor, *, learning: bool) -> tuple[Tensor, Tensor]:

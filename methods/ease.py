@@ -7,6 +7,7 @@ from torch.nn import functional as F
 from clbench import Backbone, Frozen, Method, Need, Task, from_recipe
 from clbench.methods.adapters import AdaptedViT, AdapterRecipe
 from clbench.methods.heads import cosines
+from clbench.methods.ncm import CosineToMeans
 
 
 class SubspaceHead(nn.Module):
@@ -50,21 +51,29 @@ class EASE(Method):
         lr: float = from_recipe(0.025, gt=0)
         other_weight: float = from_recipe(0.1, ge=0)
         """The paper's alpha."""
+        as_aper: bool = from_recipe(False)
+        """Adapt to the first task alone and predict as APER does: the authors' choice for OmniBenchmark."""
 
     def __init__(self, backbone: Backbone, config: Config) -> None:
         super().__init__(backbone, config)
         self.subspaces = nn.ModuleList()
-        self.head = SubspaceHead(backbone.num_features, config.other_weight)
+        width = backbone.num_features
+        self.head = CosineToMeans(2 * width) if config.as_aper else SubspaceHead(width, config.other_weight)
 
     def frozen_parts(self) -> list[nn.Module]:
-        return list(self.subspaces)
+        return [self.backbone, *self.subspaces] if self.config.as_aper else list(self.subspaces)
 
     def embed(self, images: Tensor) -> Tensor:
-        return torch.stack([Frozen(subspace)(images) for subspace in self.subspaces], dim=1)
+        features = torch.stack([Frozen(network)(images) for network in self.frozen_parts()], dim=1)
+        return features.flatten(1) if self.config.as_aper else features
 
     def learn(self, task: Task) -> None:
-        adapted = AdaptedViT(self.backbone, self.config.adapter_width, self.config.adapter_dropout)
-        self.subspaces.append(adapted)
-        adapted.adapt_to(task, self.config.lr)
+        if task.index == 0 or not self.config.as_aper:
+            adapted = AdaptedViT(self.backbone, self.config.adapter_width, self.config.adapter_dropout)
+            self.subspaces.append(adapted)
+            adapted.adapt_to(task, self.config.lr)
         features, labels = task.features()
-        self.head.extend(torch.stack([features[labels == label].mean(dim=0) for label in task.classes]))
+        if self.config.as_aper:
+            self.head.update(features, labels, task)
+        else:
+            self.head.extend(torch.stack([features[labels == label].mean(dim=0) for label in task.classes]))

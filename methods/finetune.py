@@ -7,12 +7,13 @@ from torch import Tensor
 from clbench import Backbone, Batch, Method, Task, fit, from_recipe
 from clbench.methods.losses import without_absent_classes
 from clbench.methods.objectives import Objective, ObjectiveRecipe
+from clbench.methods.recipes import LaterDecay
 
 
 class Finetune(Method):
     data_parallel = merges_classes = True
 
-    class Config(ObjectiveRecipe):
+    class Config(ObjectiveRecipe, LaterDecay):
         lr: float = from_recipe(0.005, gt=0)
         beta: float = from_recipe(1.0, gt=0)
         """The backbone's rate, as a share of `lr`."""
@@ -25,7 +26,7 @@ class Finetune(Method):
 
     def learn(self, task: Task) -> None:
         self.head.grow(len(task.classes), train_old=self.config.logits == "seen" or bool(task.revisited))
-        fit(task, self.loss, self.parameter_groups())
+        fit(task, self.loss, self.parameter_groups(), self.config.for_task(task))
 
     def loss(self, batch: Batch) -> Tensor:
         if self.config.logits == "task" and batch.revisited:

@@ -11,13 +11,14 @@ from torch.nn import functional as F
 from clbench import Backbone, Batch, LinearHead, Task, fit, from_recipe
 from clbench.methods.losses import distillation
 from clbench.methods.ncm import CosineToMeans
+from clbench.methods.recipes import LaterDecay
 from clbench.methods.rehearsal import Rehearsal, RehearsalRecipe
 
 
 class ICaRL(Rehearsal):
     data_parallel = merges_classes = True
 
-    class Config(RehearsalRecipe):
+    class Config(RehearsalRecipe, LaterDecay):
         outputs: Literal["sigmoid", "softmax"] = from_recipe("sigmoid")
         """The paper's binary cross-entropies, or cross-entropy with distillation, as in LAMDA-PILOT."""
         temperature: float = from_recipe(2.0, gt=0)
@@ -34,7 +35,7 @@ class ICaRL(Rehearsal):
         self.classifier.grow(task.class_count - len(self.classifier.bias), train_old=True)
         teacher = deepcopy(nn.Sequential(self.backbone, self.classifier)).eval()
         both = task.with_memory(self.memory)
-        fit(both, partial(self.distilled_loss, teacher), self.parameter_groups())
+        fit(both, partial(self.distilled_loss, teacher), self.parameter_groups(), self.config.for_task(task))
         self.choose_exemplars(task, both)
         if len(self.memory):
             exemplars = task.select([]).with_memory(self.memory)

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from clbench import Backbone, Batch, Method, Need, Task, fit, from_recipe
-from clbench.methods.adam_recipe import QuarterCosineAdam
 from clbench.methods.lora import leading_directions, lora_layers, second_moments
 from clbench.methods.losses import task_cross_entropy
+from clbench.methods.recipes import QuarterCosineAdam
 
 
 class InfLoRA(Method):

@@ -1,10 +1,10 @@
 """Learning to prompt (Wang et al., CVPR 2022)."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from clbench import Backbone, InputError, from_recipe
-from clbench.methods.prompting import PromptMethod, PromptRecipe, new_prompt
+from clbench.methods.prompting import PromptMethod, PromptRecipe
 
 
 class L2P(PromptMethod):
@@ -12,6 +12,8 @@ class L2P(PromptMethod):
         pool_size: int = from_recipe(10, ge=1)
         top_k: int = from_recipe(4, ge=1)
         prompt_length: int = from_recipe(10, ge=1)
+        prompt_position: bool = from_recipe(False)
+        """Whether prompts get the class token's position embedding, as in LAMDA-PILOT."""
 
     def __init__(self, backbone: Backbone, config: Config) -> None:
         super().__init__(backbone, config)
@@ -19,13 +21,15 @@ class L2P(PromptMethod):
             raise InputError(
                 f"L2P cannot pick top_k={config.top_k} of pool_size={config.pool_size}. Lower top_k."
             )
-        self.keys = nn.Parameter(new_prompt(config.pool_size, backbone.num_features))
-        self.prompts = nn.Parameter(new_prompt(config.pool_size, config.prompt_length, self.vit.embed_dim))
+        self.keys = self.new_parameter(config.pool_size, backbone.num_features)
+        self.prompts = self.new_parameter(config.pool_size, config.prompt_length, self.vit.embed_dim)
 
     def prompted(self, images: Tensor, *, learning: bool) -> tuple[Tensor, Tensor]:
         closeness, chosen = self.cosines(images, self.keys).topk(self.config.top_k, dim=1)
         # index_select, unlike indexing, adds up its gradient in a fixed order on the CPU.
         prompts = self.prompts.index_select(0, chosen.flatten()).view(len(images), -1, self.vit.embed_dim)
+        if self.config.prompt_position and not self.vit.no_embed_class:
+            prompts = prompts + self.vit.pos_embed[:, :1]
         with self.backbone.autocast():
             tokens = self.vit.blocks(torch.cat([prompts, self.tokens(images)], dim=1))
         outputs = self.vit.norm(tokens.float())

@@ -39,10 +39,12 @@ class PromptRecipe(Training):
     base_lr: float = from_recipe(0.03, gt=0)
     """The rate at a batch of 256; it scales with the batch."""
     pull_weight: float = from_recipe(1.0, ge=0)
+    prompt_start: tuple[float, float] = from_recipe((0.0, 0.01))
+    """New prompts and keys are drawn uniformly between these bounds."""
 
 
-def new_prompt(*shape: int) -> Tensor:
-    return torch.empty(shape).uniform_(0, 0.01)
+def new_prompt(*shape: int, between: tuple[float, float] = (0.0, 0.01)) -> Tensor:
+    return torch.empty(shape).uniform_(*sorted(between))
 
 
 class PromptMethod(Method):
@@ -53,6 +55,10 @@ class PromptMethod(Method):
     @property
     def vit(self) -> Any:
         return self.backbone.net
+
+    def new_parameter(self, *shape: int) -> nn.Parameter:
+        prompt = new_prompt(*shape, between=self.config.prompt_start)
+        return nn.Parameter(prompt.to(self.vit.cls_token.device))
 
     def prompted(self, images: Tensor, *, learning: bool) -> tuple[Tensor, Tensor]:
         """Each image's features, and the summed cosine between its query and the keys it used."""

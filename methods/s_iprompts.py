@@ -7,9 +7,10 @@ from sklearn.cluster import KMeans
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from clbench import Backbone, Batch, Frozen, Method, Need, Schedule, Task, Training, fit, from_recipe
+from clbench import Backbone, Batch, Frozen, Method, Need, Schedule, Task, fit, from_recipe
 from clbench.methods.adapters import input_tokens
 from clbench.methods.losses import task_cross_entropy
+from clbench.methods.recipes import LaterDecay
 
 # The bias of a class that a task did not teach.
 NEVER = -1e4
@@ -43,7 +44,7 @@ class SiPrompts(Method):
     trains_backbone = False
     needs = frozenset({Need.VIT})
 
-    class Config(Training):
+    class Config(LaterDecay):
         lr: float = from_recipe(0.01, gt=0)
         schedule: Schedule = "cosine"
         fresh_norm: bool = False
@@ -67,7 +68,8 @@ class SiPrompts(Method):
         start = torch.empty(self.config.prompt_length, width).uniform_(-(width**-0.5), width**-0.5)
         self.prompt = nn.Parameter(start.to(task.device))
         self.classifier = nn.Linear(width, task.classes.stop).to(task.device)
-        fit(task, self.loss, [{"params": [self.prompt, *self.classifier.parameters()], "lr": self.config.lr}])
+        trained = [self.prompt, *self.classifier.parameters()]
+        fit(task, self.loss, [{"params": trained, "lr": self.config.lr}], self.config.for_task(task))
         taught = torch.isin(torch.arange(task.classes.stop), task.labels)
         self.head.add(self.classifier, taught.to(task.device))
         self.add_centres(task.map(lambda batch: self.query(batch.images)))

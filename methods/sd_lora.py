@@ -19,6 +19,11 @@ class SDLoRA(Method):
         schedule: Schedule = "constant"
         fresh_norm: bool = False
         lr: float = from_recipe(0.008, gt=0)
+        later_lr: float | None = from_recipe(None, gt=0)
+        """Takes the place of `lr` after the first task."""
+        milestones: tuple[int, ...] = from_recipe(())
+        """The epochs at which the rate is multiplied by `milestone_factor`. They replace `schedule`."""
+        milestone_factor: float = from_recipe(0.1, gt=0)
         rank: int = from_recipe(10, ge=1)
 
     def __init__(self, backbone: Backbone, config: Config) -> None:
@@ -40,7 +45,13 @@ class SDLoRA(Method):
         self.head.grow(len(task.classes), train_old=bool(task.revisited))
         factors = [factor for update in new for factor in (update.down, update.up)]
         trained = [*factors, *self.magnitudes, *self.head.parameters()]
-        fit(task, self.loss, [{"params": trained, "lr": self.config.lr}])
+        config = self.config
+        rate = config.later_lr if task.index and config.later_lr else config.lr
+        schedule = self.rate_factor if config.milestones else None
+        fit(task, self.loss, [{"params": trained, "lr": rate}], schedule=schedule)
+
+    def rate_factor(self, epoch: int) -> float:
+        return self.config.milestone_factor ** sum(epoch >= each for each in self.config.milestones)
 
     def loss(self, batch: Batch) -> Tensor:
         return task_cross_entropy(self(batch.images), batch)

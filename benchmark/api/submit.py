@@ -19,7 +19,7 @@ from clbench.plugins.registry import built_in_methods, methods, versioned_name
 from clbench.progress import show_messages
 from clbench.protocol.registry import benchmarks
 from clbench.protocol.settings import validated
-from clbench.results.identity import reference_key, row_key
+from clbench.results.identity import reference_key, row_key, run_id
 from clbench.results.ranking import label_of
 from clbench.results.schema import Result
 from clbench.results.shipped import shipped_references
@@ -165,13 +165,11 @@ def _within_protocol(results: Sequence[Result]) -> set[str]:
 
 def _require_new(results: Mapping[Path, Result], entries: Path) -> None:
     others = entries_in(entries) if entries.is_dir() else []
-    held = {
-        folder.name.rpartition("-")[2]: other for other in others for folder in other.glob("results/*/*/*")
-    }
+    held = {run_id(run): other for other in others for run in read_results(result_files(other))[0].values()}
     for result in results.values():
-        if result.id in held and not result.is_shared:
+        if run_id(result) in held and not result.is_shared:
             raise InputError(
-                f"{held[result.id]} already holds this run of {result.method} on {result.benchmark}. "
+                f"{held[run_id(result)]} already holds this run of {result.method} on {result.benchmark}. "
                 "Choose what to pack with --method and --benchmark."
             )
 

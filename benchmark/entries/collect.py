@@ -9,7 +9,7 @@ from clbench.entries.reruns import read_reruns
 from clbench.entries.superseded import marked, older_version, with_edits_marked
 from clbench.entries.verify import Verification, entries_in, refuse_copies, strays_in, verify_entry
 from clbench.protocol.registry import benchmarks
-from clbench.results.identity import row_key
+from clbench.results.identity import row_key, run_id
 from clbench.results.origin import Notice
 from clbench.results.schema import Result
 from clbench.results.shipped import with_shipped
@@ -87,6 +87,6 @@ def _left_out(entry: Verification) -> Notice:
 
 def _not_all_submitted(local: list[Result], submitted: list[Result]) -> list[Result]:
     """A local row with a seed that no entry has stays whole, beside the entry's."""
-    ids = {run.id for run in submitted}
-    new = {row_key(run) for run in local if run.id not in ids}
+    ids = set(map(run_id, submitted))
+    new = {row_key(run) for run in local if run_id(run) not in ids}
     return [run for run in local if row_key(run) in new]

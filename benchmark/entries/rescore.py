@@ -14,8 +14,8 @@ from clbench.protocol.benchmark import Benchmark
 from clbench.protocol.scenarios.base import SCENARIOS
 from clbench.protocol.settings import ScratchRecipe, as_plain, resolve
 from clbench.protocol.stream import NOT_SEEN
-from clbench.results.identity import run_id
 from clbench.results.metrics import count_per_task, labels_digest, scores
+from clbench.results.migrations import ran_protocol, stored_id
 from clbench.results.schema import Result
 from clbench.results.store import PREDICTIONS_FILE, RESULT_FILE, read_predictions
 from clbench.results.tuning import best_trial
@@ -58,7 +58,7 @@ def is_pinned(result: Result, benchmark: Benchmark) -> bool:
 
 
 def _identity_faults(result: Result) -> Iterator[str]:
-    if run_id(result) != result.id:
+    if stored_id(result) != result.id:
         yield "its id is not the hash of its settings, so one of them was edited"
     if result.custom != bool(result.overrides):
         yield "`custom` disagrees with `overrides`"
@@ -80,9 +80,10 @@ def _protocol_faults(result: Result, benchmark: Benchmark) -> Iterator[str]:
         yield f"{benchmark.name} is not {result.scenario}"
     if result.custom:
         return
-    if result.is_reference and not _has_scratch_recipe(result, benchmark):
+    is_older = result.reference_version < benchmark.scratch_version
+    if result.is_reference and not (is_older or _has_scratch_recipe(result, benchmark)):
         yield "it claims to be a scratch reference, and its settings are not the benchmark's scratch recipe"
-    if result.fingerprints.benchmark != benchmark.fingerprint:
+    if not ran_protocol(result, benchmark):
         yield f"it ran another protocol than version {benchmark.version} of {benchmark.name}"
     info = DATASETS.get(benchmark.dataset)
     labels = info.labels if info else sum(benchmark.task_sizes or ()) * bool(benchmark.sequence)
@@ -93,7 +94,8 @@ def _protocol_faults(result: Result, benchmark: Benchmark) -> Iterator[str]:
 def _has_scratch_recipe(result: Result, benchmark: Benchmark) -> bool:
     recipe = as_plain(resolve(ScratchRecipe, benchmark.scratch_recipe_for(result.architecture), {}))
     recipe |= {"lr": list(benchmark.rates)} if benchmark.rates else {}
-    return all(result.config[key] == value for key, value in recipe.items() if key in result.config)
+    stated = all(result.config[key] == value for key, value in recipe.items() if key in result.config)
+    return stated and result.reference_version == benchmark.scratch_version
 
 
 def _score_faults(result: Result, labels: np.ndarray, predictions: np.ndarray) -> Iterator[str]:

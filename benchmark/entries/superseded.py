@@ -15,6 +15,8 @@ def older_version(run: RunIdentity, registered: Mapping[str, Benchmark]) -> str:
     ran = dict.fromkeys(run.method.split("+"), 1) | run.versions
     versions = [(name, version, current.get(name, 1)) for name, version in ran.items()]
     versions += [(run.benchmark, run.benchmark_version, benchmark.version if benchmark else 1)]
+    if run.is_reference and benchmark:
+        versions += [("the reference", run.reference_version, benchmark.scratch_version)]
     versions += [("the harness", run.engine_version, identity.ENGINE_VERSION)]
     return next((f"version {then} of {name}" for name, then, now in versions if then < now), "")
 
@@ -22,15 +24,19 @@ def older_version(run: RunIdentity, registered: Mapping[str, Benchmark]) -> str:
 def with_edits_marked(local: Sequence[Result], planned_at: Mapping[str, str]) -> list[Result]:
     """The run that a command asked for last shows how a plug-in, a benchmark and its images are now."""
     in_order = sorted(local, key=lambda run: planned_at.get(run.id, run.environment.finished_at))
-    protocols = {identity.question_key(run): run.fingerprints for run in in_order}
-    sources = {(identity.reference_key(run), run.method): run.fingerprints.method for run in in_order}
+    latest = {identity.question_key(run): run for run in in_order}
+    of_method = {(identity.reference_key(run), run.method): run for run in in_order}
+    references = {identity.reference_key(run): run for run in in_order if run.is_reference}
 
     def edit(run: Result) -> str:
-        now, then = protocols[identity.question_key(run)], run.fingerprints
+        now, key = latest[identity.question_key(run)], identity.reference_key(run)
         unchanged = {
-            "its images have changed": then.data == now.data,
-            "its benchmark was edited": then.benchmark == now.benchmark,
-            "its source was edited": then.method == sources[identity.reference_key(run), run.method],
+            "its images have changed": run.fingerprints.data == now.fingerprints.data,
+            "its benchmark was edited": identity.protocol_key(run) == identity.protocol_key(now),
+            "its source was edited": run.built_in
+            or run.fingerprints.method == of_method[key, run.method].fingerprints.method,
+            "its scratch recipe was edited": not run.is_reference
+            or identity.settings_key(run) == identity.settings_key(references[key]),
         }
         return next((reason for reason, same in unchanged.items() if not same), "")
 

@@ -15,7 +15,7 @@ from clbench.plugins.registry import add_ons, built_in_methods
 from clbench.plugins.source import fingerprints, source_files
 from clbench.protocol.benchmark import Benchmark
 from clbench.protocol.registry import benchmarks
-from clbench.results.identity import row_key
+from clbench.results.identity import row_key, run_id
 from clbench.results.origin import Origin
 from clbench.results.ranking import label_of
 from clbench.results.schema import Result
@@ -113,7 +113,7 @@ def refuse_copies(entries: Sequence[Verification]) -> None:
     runs = [(run, entry) for entry in sound for run in entry.results.values()]
     holders: dict[str, Verification] = {}
     for run, entry in sorted(runs, key=lambda held: held[0].environment.finished_at):
-        holder = holders.setdefault(run.id, entry)
+        holder = holders.setdefault(run_id(run), entry)
         # Each entry brings the references and the stage A that it needs.
         is_own = not run.is_shared or all(other.is_shared for other in entry.results.values())
         if holder is not entry and is_own and entry.passed and holder.passed:
@@ -156,6 +156,8 @@ def _entry_faults(
         elif _digest_or_none(present[name]) != manifest.runs[name]:
             yield f"the run {name} has changed since it was packed"
     yield from missing_seeds(results, registered)
+    for method in sorted({run.method for run in results if run.built_in != _is_built_in(run.method)}):
+        yield f"the results of {method} misstate whether it is built in"
     for method, source in sorted({(result.method, result.fingerprints.method) for result in results}):
         yield from _method_faults(method, source, found.folder, manifest)
 
@@ -190,11 +192,16 @@ def missing_seeds(results: list[Result], registered: Mapping[str, Benchmark]) ->
             )
 
 
+def _is_built_in(method: str) -> bool:
+    base, *extensions = method.split("+")
+    return base in built_in_methods() and set(extensions) <= add_ons().keys()
+
+
 def _method_faults(method: str, source: str, folder: Path, manifest: Manifest) -> Iterator[str]:
-    (base, *extensions), record, plugin = method.split("+"), manifest.conformance.get(method), manifest.plugin
+    base, record, plugin = method.partition("+")[0], manifest.conformance.get(method), manifest.plugin
     if record is None or set(record.findings.values()) != {"passed"}:
         yield f"{method} has no record of passing `clbench check`"
-    if base in built_in_methods() and set(extensions) <= add_ons().keys():
+    if _is_built_in(method):
         return
     if plugin is None or plugin.name != base:
         yield f"{method} is neither built in nor packed"

@@ -2,7 +2,7 @@
 
 import math
 import signal
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from statistics import fmean
@@ -42,6 +42,7 @@ def fit(
     recipe: Training | None = None,
     *,
     budget: int | None = None,
+    schedule: Callable[[int], float] | None = None,
 ) -> None:
     """Minimise `loss` over the task's augmented images.
 
@@ -49,6 +50,7 @@ def fit(
     The schedule lowers `lr` towards the group's `final_lr`, or towards 0.
     Of several losses, each takes an optimiser step of its own on every batch. `recipe` defaults to the
     method's config. A `budget` of images replaces its epochs; in pretraining the default is all that is left.
+    `schedule` replaces the recipe's: from an epoch, counted from 0, it gives the factor of every rate.
     """
     context = task._context
     context.require_open()
@@ -69,9 +71,8 @@ def fit(
             context.meter.phase("training"),
             _training_only(context.method, trained),
         ):
-            _Loop(
-                task, call, Stepper(context, groups, recipe), course, [loss] if callable(loss) else loss
-            ).run()
+            losses = [loss] if callable(loss) else loss
+            _Loop(task, call, Stepper(context, groups, recipe), course, losses, schedule).run()
     seed_globals(context.seed, task.index, call, "after fit")
 
 
@@ -96,7 +97,9 @@ class _Loop:
         stepper: Stepper,
         course: Epochs | Budget,
         losses: Sequence[Loss],
+        schedule: Callable[[int], float] | None,
     ) -> None:
+        self.schedule = schedule
         self.task, self.context, self.call, self.stepper = task, task._context, call, stepper
         owned = set(self.context.method.parameters())
         self.loose = [parameter for parameter in stepper.parameters if parameter not in owned]
@@ -150,7 +153,10 @@ class _Loop:
 
     def _take_step(self, parts: list[LabelledBatch]) -> None:
         seed_globals(*parts[0]._position)
-        factor = rate_factor(self.stepper.recipe, self.step, self.total, self.course.steps_per_epoch)
+        if self.schedule:
+            factor = self.schedule(self.step // self.course.steps_per_epoch)
+        else:
+            factor = rate_factor(self.stepper.recipe, self.step, self.total, self.course.steps_per_epoch)
         self.stepper.scale_rates(factor)
         # The second step too: a replay memory is still empty in the very first.
         measure = self.step == 1 or self.step % self.steps_between_measures == 0

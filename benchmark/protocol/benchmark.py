@@ -11,6 +11,7 @@ from clbench.errors import InputError, unknown_name
 from clbench.files import fingerprint
 from clbench.protocol.class_names import labels_named
 from clbench.protocol.hashing import hashed_fields
+from clbench.protocol.published_settings import PublishedSettings, published_settings
 from clbench.protocol.scenarios.base import SCENARIOS, ScenarioName
 from clbench.protocol.sequence import StageData, last_stage_protocol
 from clbench.protocol.settings import (
@@ -32,11 +33,15 @@ MAX_STATISTIC = 2
 
 _OF_SWEEPS = {"validation_share", "rates", "betas", "scratch_epochs"}
 _OF_ONE_DATA_SET = {"tasks", "task_sizes", "class_order", "base_classes"}
+_SHOWN_BY_A_RUN = (
+    _OF_SWEEPS | _OF_ONE_DATA_SET | {"domain_order", "sequence", "train_per_class", "test_per_class"}
+)
 # Every other field is part of the protocol: it can be overridden, and enters the fingerprint.
 _NOT_OVERRIDABLE = (
     {"name", "version", "description", "dataset", "scenario", "test_labels", "group", "stages", "input"}
     | {"seeds", "backbone", "recipe", "tried_on", "method_recipes", "backbone_recipes", "for_vits"}
-    | {"reference", "scratch", "scratch_tried"}
+    | {"authors_settings", "pilot_settings"}
+    | {"reference", "scratch", "scratch_version", "scratch_tried"}
 )
 
 
@@ -134,11 +139,17 @@ class Benchmark(Settings):
     recipe: dict[str, Any] = Field(default_factory=dict)
     tried_on: tuple[str, ...] = ()
     """The backbones that the recipe is known to suit."""
+    authors_settings: str = ""
+    """The data set whose published settings the built-in methods take, such as `imagenet-r`."""
+    pilot_settings: bool = False
+    """Whether LAMDA-PILOT's settings come before those of a method's authors."""
     method_recipes: dict[str, dict[str, Any]] = Field(default_factory=dict)
     backbone_recipes: tuple[BackboneRecipe, ...] = ()
     reference: str = "scratch"
     """The method whose accuracy is the denominator of relative scores."""
     scratch: dict[str, Any] = Field(default_factory=dict)
+    scratch_version: PositiveInt = 1
+    """Of the reference alone. Raising it supersedes no method's runs."""
     scratch_epochs: PositiveInt | None = None
     """Replaces the scratch recipe's, so that a custom run can afford a reference."""
     scratch_tried: bool = False
@@ -230,8 +241,13 @@ class Benchmark(Settings):
             )
         return Split(order, sizes)
 
+    def published_settings(self, method: str) -> PublishedSettings:
+        if not self.authors_settings:
+            return PublishedSettings()
+        return published_settings(method, self.authors_settings, self.recipe, pilot_first=self.pilot_settings)
+
     def recipe_for(self, method: str, architecture: str, pretraining: str) -> dict[str, Any]:
-        recipe = flatten(self.recipe)
+        recipe = flatten(self.recipe) | self.published_settings(method).settings
         for entry in self.backbone_recipes:
             if entry.matches(architecture, pretraining):
                 recipe |= flatten(entry.recipe)
@@ -269,14 +285,20 @@ class Benchmark(Settings):
 
     @property
     def fingerprint(self) -> str:
-        """Changes when an edit makes old and new results unlike, even if the version was not raised."""
+        """Of what every method is asked to do. The scratch recipe has `scratch_version` instead."""
+        return fingerprint([self.scenario, self.hashed_protocol()])
+
+    def hashed_protocol(self) -> dict[str, Any]:
         protocol = hashed_fields(self, "protocol", self._fixed()) | hashed_fields(self.input, "protocol")
         for stage in protocol.get("sequence", ()):
             # As for one data set, its place and its pinned labels may change. A run's id covers the images.
             del stage["dataset"]
             stage.pop("test_labels", None)
-        scratch = [(entry.architecture, entry.scratch) for entry in self.backbone_recipes if entry.scratch]
-        return fingerprint([self.scenario, protocol, self.reference, self.scratch, scratch])
+        return protocol
+
+    def further_protocol(self) -> dict[str, Any]:
+        """What it fixes that a run's images, tasks and settings do not show."""
+        return self.model_dump(mode="json", include=self._fixed() - _SHOWN_BY_A_RUN, exclude_defaults=True)
 
     def overridden(self, overrides: Mapping[str, Any]) -> tuple["Benchmark", dict[str, Any]]:
         """The changed benchmark, and those overrides that really changed something."""

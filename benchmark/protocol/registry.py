@@ -42,7 +42,7 @@ def _built_in_tables() -> dict[str, dict[str, Any]]:
 
 
 @cache
-def _built_in() -> dict[str, Benchmark]:
+def built_in_benchmarks() -> dict[str, Benchmark]:
     # A table without a data set is a template for others to extend.
     tables = {name: _inherit(table) for name, table in _built_in_tables().items()}
     return {
@@ -54,7 +54,7 @@ def _built_in() -> dict[str, Benchmark]:
 
 def benchmarks() -> dict[str, Benchmark]:
     """All registered benchmarks. A package's broken one is left out, with a warning."""
-    found = dict(_built_in())
+    found = dict(built_in_benchmarks())
     for entry in entry_points(group=ENTRY_POINT_GROUP):
         try:
             found.setdefault(entry.name, _from_package(entry.name))
@@ -65,25 +65,25 @@ def benchmarks() -> dict[str, Benchmark]:
 
 def find_suite(name: str) -> list[Benchmark]:
     if name not in suites():
-        hint = "That is a benchmark: pass it to --benchmark." if name in _built_in() else ""
+        hint = "That is a benchmark: pass it to --benchmark." if name in built_in_benchmarks() else ""
         raise unknown_name("suite", name, suites(), hint)
     return [find_benchmark(member) for member in suites()[name].benchmarks]
 
 
 def find_benchmark(name: str | Path | Benchmark) -> Benchmark:
     if isinstance(name, Benchmark):
-        if _built_in().get(name.name, name) != name:
+        if built_in_benchmarks().get(name.name, name) != name:
             raise InputError(f"This is not the built-in benchmark {name.name!r}. Give it another name.")
         return name
     if isinstance(name, Path) or name.lower().endswith(".toml"):
         return _from_file(Path(name).expanduser())
-    if name in _built_in():
-        return _built_in()[name]
+    if name in built_in_benchmarks():
+        return built_in_benchmarks()[name]
     registered = entry_points(group=ENTRY_POINT_GROUP).names
     if name in registered:
         return _from_package(name)
     hint = "That is a suite: pass it to --suite." if name in suites() else "See `clbench list benchmarks`."
-    raise unknown_name("benchmark", name, [*_built_in(), *registered], hint)
+    raise unknown_name("benchmark", name, [*built_in_benchmarks(), *registered], hint)
 
 
 def own_data_benchmark(path: Path, tasks: int, *, by_domain: bool = False) -> Benchmark:
@@ -118,7 +118,7 @@ def _from_package(name: str) -> Benchmark:
 
 
 def _declared(values: dict[str, Any], folder: Path, origin: str) -> Benchmark:
-    if str(values["name"]) in _built_in():
+    if str(values["name"]) in built_in_benchmarks():
         raise InputError(
             f"{origin}: the name {values['name']!r} is a built-in benchmark's. Set another `name`."
         )
@@ -143,7 +143,11 @@ def _declared(values: dict[str, Any], folder: Path, origin: str) -> Benchmark:
         values.setdefault("scratch_tried", False)
     if isinstance(values.get("task_sizes"), list | tuple):
         values.setdefault("tasks", len(values["task_sizes"]))
-    return _validate(_inherit({"extends": _OWN_DATA, **values}), origin)
+    whole = _inherit({"extends": _OWN_DATA, **values})
+    if whole.get("authors_settings") and "recipe" in values and isinstance(whole["backbone_recipes"], list):
+        # As a recipe for every backbone, the user's own wins over the published settings.
+        whole["backbone_recipes"] = [{"recipe": values["recipe"]}, *whole["backbone_recipes"]]
+    return _validate(whole, origin)
 
 
 def _with_data_beside(folder: Path, values: Any, origin: str) -> Any:

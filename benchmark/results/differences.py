@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from clbench.results.identity import protocol_key
 from clbench.results.ranking import settings_in_use
 from clbench.results.schema import Result
 from clbench.results.store import SOURCE_FOLDER
@@ -38,13 +39,13 @@ def _facts(run: Result) -> dict[tuple[str, str], Any]:
     where = run.environment
     groups: dict[str, dict[str, Any]] = {
         "method": {"name": run.method},
-        "source": {"fingerprint": run.fingerprints.method},
+        "source": {"fingerprint": "built in" if run.built_in else run.fingerprints.method},
         "setting": settings_in_use(run.config) | (run.sweep.chosen if run.sweep else {}),
         "seed": {"seed": run.seed, "class order": run.class_order},
         "backbone": {"name": run.backbone, "weights": run.fingerprints.weights},
         "protocol": {
             "benchmark": f"{run.benchmark} version {run.benchmark_version}",
-            "fingerprint": run.fingerprints.benchmark,
+            "fingerprint": protocol_key(run),
             "scenario": run.scenario,
             "classes per task": run.task_sizes,
             "budget": run.stage.budget if run.stage else ABSENT,

@@ -11,22 +11,39 @@ ENGINE_VERSION = 1
 """Raise it when a change to the harness, or to a part that methods share, changes what a run computes."""
 
 _DECIDE_TRAINING = ("engine_version", "architecture", "seed", "config", "execution", "input", "class_order")
+# They follow from the other fields, or say how those are stored.
+_NOT_DECISIVE = {"id_format", "built_in", "fixed_order", "unhashed", "versions", "fingerprints"}
 
 
 def run_id(run: RunIdentity) -> str:
-    return fingerprint(_decisive(run))[:16]
+    """Equal for two copies of a run, whichever release made them. No scratch recipe reaches a method's."""
+    contents = [run.fingerprints.data, run.fingerprints.weights, _source(run)]
+    return fingerprint([decisive_fields(run), contents])[:16]
+
+
+def decisive_fields(run: RunIdentity) -> dict[str, Any]:
+    fields = hashed_fields(run, "run", RunIdentity.model_fields.keys() - _NOT_DECISIVE)
+    raised = _raised(run.versions)
+    return fields | {"config": _settings(run)} | ({"versions": raised} if raised else {})
 
 
 def training_key(run: RunIdentity, train_images: str) -> str:
     """Equal for runs that train alike on all these images at once, into whatever tasks they are split."""
-    decisive = _decisive(run)
+    decisive = decisive_fields(run)
     return fingerprint([[decisive[key] for key in _DECIDE_TRAINING], code_key(run), train_images])[:16]
 
 
 def reference_key(run: RunIdentity) -> str:
     """Equal for runs that share one scratch reference."""
-    protocol = [run.benchmark_version, run.fingerprints.benchmark, run.scenario, run.task_sizes]
-    return fingerprint([question_key(run), protocol, run.engine_version, run.fingerprints.data])
+    return fingerprint([question_key(run), protocol_key(run), run.engine_version, run.fingerprints.data])
+
+
+def protocol_key(run: RunIdentity) -> str:
+    """Equal for runs whose benchmarks divide the images alike."""
+    # Within a single task, the order of the classes changes nothing that a method is asked.
+    is_ordered = run.fixed_order and len(run.task_sizes) > 1
+    order = run.class_order if is_ordered else sorted(run.class_order)
+    return fingerprint([run.benchmark_version, run.scenario, run.protocol, run.task_sizes, is_ordered, order])
 
 
 def question_key(run: RunIdentity) -> str:
@@ -52,7 +69,7 @@ def shared_overrides(run: RunIdentity) -> dict[str, Any]:
 
 def code_key(run: RunIdentity) -> str:
     """Equal for runs of the same version or source of a method."""
-    return fingerprint([run.fingerprints.method, _raised(run.versions)])
+    return fingerprint([_source(run), _raised(run.versions), run.reference_version])
 
 
 def standing_key(run: Result) -> str:
@@ -86,10 +103,9 @@ def share_test_images(first: Result, second: Result) -> bool:
     return same_test_set or first.fingerprints.data == second.fingerprints.data
 
 
-def _decisive(run: RunIdentity) -> dict[str, Any]:
-    fields = hashed_fields(run, "run", RunIdentity.model_fields.keys() - {"versions", "unhashed"})
-    raised = _raised(run.versions)
-    return fields | {"config": _settings(run)} | ({"versions": raised} if raised else {})
+def _source(run: RunIdentity) -> str:
+    """A built-in method's versions stand for its source."""
+    return "" if run.built_in else run.fingerprints.method
 
 
 def _settings(run: RunIdentity) -> dict[str, Any]:

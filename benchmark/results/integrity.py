@@ -6,8 +6,8 @@ So damage shows without a checksum, also in the files of the first release.
 from math import isclose
 from statistics import fmean
 
-from clbench.results.identity import run_id
 from clbench.results.metrics import summarise
+from clbench.results.migrations import stored_id
 from clbench.results.schema import Result
 
 TOLERANCE = 1e-9
@@ -15,7 +15,7 @@ TOLERANCE = 1e-9
 
 def damage_in(result: Result) -> str:
     """Empty if there is none to be seen."""
-    if run_id(result) != result.id:
+    if stored_id(result) != result.id:
         return "its id is not the hash of its settings"
     if any(result.config.get(key) != value for key, value in result.changed_settings.items()):
         return "`changed_settings` disagrees with `config`"

@@ -10,7 +10,7 @@ from clbench.protocol.settings import Seed
 from clbench.protocol.splits import Split
 from clbench.results.origin import Origin
 
-SCHEMA_VERSION = 1
+SCHEMA_VERSION = 2
 
 Percentage = Annotated[float, Field(ge=0, le=100.000001)]
 Count = Annotated[int, Field(ge=0, le=10**30)]
@@ -85,7 +85,7 @@ class Trial(Record):
 class TuningLog(Record):
     """A search on validation data, as `clbench tune` saves it and as results carry it."""
 
-    schema_version: int = SCHEMA_VERSION
+    schema_version: int = 1
     method: str
     benchmark: str
     backbone: str
@@ -132,8 +132,10 @@ class RunIdentity(Record):
     """All that decides a run's outcome. It is known before the run starts, and its hash is the run's id."""
 
     kind: Kind = "incremental"
+    id_format: Literal[1, 2] = 2
     engine_version: int
     method: str
+    built_in: bool = False
     versions: dict[str, PositiveInt] = Field(default_factory=dict)
     """Of the built-in method and add-ons, or of those that a plug-in imports. An absent one is 1."""
     benchmark: str
@@ -146,6 +148,8 @@ class RunIdentity(Record):
     overrides: dict[str, Any]
     evaluated_on: Literal["test", "validation"]
     is_reference: bool
+    reference_version: PositiveInt = 1
+    """Of a reference: its benchmark's `scratch_version`."""
     sees: str
     starts_from: str
     trains_backbone: bool = True
@@ -155,7 +159,11 @@ class RunIdentity(Record):
     execution: dict[str, Any] = Field(default_factory=dict)
     """A precision, a micro-batch or a deterministic mode that was asked for."""
     input: dict[str, Any]
+    protocol: dict[str, Any] = Field(default_factory=dict)
+    """What else the benchmark fixes."""
     class_order: list[int]
+    fixed_order: bool = False
+    """Whether the benchmark gives that order. Otherwise the seed does."""
     task_sizes: list[NonNegativeInt] = Field(min_length=1)
     test_counts: list[Annotated[int, Field(gt=0, le=10**9)]]
     fingerprints: Fingerprints

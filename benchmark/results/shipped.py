@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
-from clbench.results.identity import reference_key
+from clbench.results.identity import reference_key, run_id
 from clbench.results.origin import Origin
 from clbench.results.schema import Result
 from clbench.results.store import read_result
@@ -21,5 +21,5 @@ def shipped_references() -> tuple[Result, ...]:
 def with_shipped(results: Sequence[Result]) -> list[Result]:
     """The results and the references that apply to any of them. A shipped run replaces its local copy."""
     keys = set(map(reference_key, results))
-    shipped = {run.id: run for run in shipped_references() if reference_key(run) in keys}
-    return [*shipped.values(), *(run for run in results if run.id not in shipped)]
+    shipped = {run_id(run): run for run in shipped_references() if reference_key(run) in keys}
+    return [*shipped.values(), *(run for run in results if run_id(run) not in shipped)]

@@ -12,7 +12,9 @@ from safetensors import safe_open
 from clbench.checksums import require_sound
 from clbench.errors import InputError
 from clbench.files import atomic_path, of_modest_size, write_text
+from clbench.results.identity import run_id
 from clbench.results.integrity import damage_in
+from clbench.results.migrations import migrated
 from clbench.results.origin import Origin
 from clbench.results.schema import SCHEMA_VERSION, Result
 
@@ -91,7 +93,7 @@ def read_result(path: str | Path) -> Result:
     try:
         # Text that is not valid Unicode could not be written to any page.
         json.dumps(content, ensure_ascii=False).encode()
-        return Result.model_validate(content)
+        return migrated(Result.model_validate(content))
     except UnicodeError:
         raise InputError(
             f"{path} holds text that is not valid Unicode. Repeat its run, or remove it."
@@ -157,7 +159,7 @@ def without_duplicates(results: Mapping[Path, Result]) -> tuple[list[Result], li
         return result.status != "complete", result.environment.finished_at
 
     for path in sorted(results, key=precedence):
-        result, kept = results[path], first.setdefault(results[path].id, path)
+        result, kept = results[path], first.setdefault(run_id(results[path]), path)
         # Each entry brings the references and the stage A that it needs.
         expected = result.status == "failed" or (
             result.is_shared and results[kept].origin.entry != result.origin.entry

@@ -13,6 +13,7 @@ from clbench.learning.method import Need
 from clbench.plugins.loader import LoadedMethod, load_method
 from clbench.protocol.search import grid_settings
 from clbench.results.identity import reference_key
+from clbench.results.migrations import ran_protocol
 from clbench.results.shipped import shipped_references
 from clbench.runner import cautions, preflight
 from clbench.runner.account import account_of
@@ -210,8 +211,9 @@ def _has_shipped_reference(plan: Plan, setup: Setup) -> bool:
     fitting = [
         run
         for run in shipped_references()
-        if (run.benchmark, run.fingerprints.benchmark, run.architecture, run.overrides)
-        == (benchmark.name, benchmark.fingerprint, setup.architecture, setup.overrides)
+        if (run.benchmark, run.reference_version, run.architecture, run.overrides)
+        == (benchmark.name, benchmark.scratch_version, setup.architecture, setup.overrides)
+        and ran_protocol(run, benchmark)
     ]
     method = load_method(benchmark.reference)
     fitting = [run for run in fitting if run.versions.get(run.method, 1) == method.versions.get(run.method)]

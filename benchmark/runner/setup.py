@@ -96,7 +96,10 @@ class Setup:
         )
         grid = {"lr": benchmark.rates, "beta": benchmark.betas}
         sweep = {key: tuple(dict.fromkeys(values)) for key, values in grid.items() if values and key in free}
-        return Configuration(resolve(config, self._recipe(method, settings), settings), sweep)
+        # A recipe cannot change a method's plain defaults, but its own authors can.
+        published = benchmark.published_settings(method.base_name).settings
+        plain = {key: value for key, value in published.items() if key not in yielding_keys(config)}
+        return Configuration(resolve(config, self._recipe(method, settings), plain | dict(settings)), sweep)
 
     def _recipe(self, method: LoadedMethod, settings: Mapping[str, Any]) -> dict[str, Any]:
         if method.cls.starts_from == StartsFrom.RANDOM:

@@ -21,6 +21,7 @@ from clbench.protocol.splits import Split
 from clbench.protocol.stream import Stream
 from clbench.results import identity as ids
 from clbench.results.metrics import count_per_task
+from clbench.results.migrations import as_begun, stored_id
 from clbench.results.ranking import describe_settings
 from clbench.results.schema import Fingerprints, Result, RunIdentity
 from clbench.results.status import RunStatus
@@ -168,13 +169,17 @@ class RunSpec:
     def identity(self) -> RunIdentity:
         """A plug-in keeps the fingerprint of the first release in a folder where it ran under that."""
         identity, text = self._identify(), self.method.fingerprints.text
-        if text == self.method.fingerprint or self._folder_of(identity).exists():
-            return identity
+        found = self._as_begun(identity)
+        if text == self.method.fingerprint or self._folder_of(found).exists():
+            return found
         fingerprints = identity.fingerprints.model_copy(update={"method": text})
-        older = identity.model_copy(update={"fingerprints": fingerprints})
+        older = self._as_begun(identity.model_copy(update={"fingerprints": fingerprints}))
         others = self.out.glob(f"*/*/{folder_name(identity.method)}/*/{RESULT_FILE}")
         ran = self._folder_of(older).exists() or any(text.encode() in path.read_bytes() for path in others)
-        return older if ran else identity
+        return older if ran else found
+
+    def _as_begun(self, identity: RunIdentity) -> RunIdentity:
+        return as_begun(identity, self.setup.benchmark, self._folder_of(identity).parent)
 
     def _identify(self) -> RunIdentity:
         setup, split, scenario = self.setup, self.stream.split, self.setup.scenario
@@ -184,6 +189,7 @@ class RunSpec:
             kind=scenario.kind,
             engine_version=ids.ENGINE_VERSION,
             method=self.method.name,
+            built_in=self.method.built_in,
             versions=self.method.versions,
             benchmark=setup.benchmark.name,
             benchmark_version=setup.benchmark.version,
@@ -195,6 +201,7 @@ class RunSpec:
             overrides=self.overrides,
             evaluated_on=setup.evaluated_on,
             is_reference=self.is_reference,
+            reference_version=setup.benchmark.scratch_version if self.is_reference else 1,
             sees=self.method.cls.sees,
             starts_from=self.method.cls.starts_from,
             trains_backbone=self.method.cls.trains_backbone,
@@ -202,7 +209,9 @@ class RunSpec:
             unhashed=unhashed_settings(self.config),
             execution=setup.execution.recorded(),
             input=hashed_fields(setup.pipeline, "protocol"),
+            protocol=setup.benchmark.further_protocol(),
             class_order=list(split.class_order),
+            fixed_order=scenario.by_domain or setup.benchmark.class_order != "seeded",
             task_sizes=list(split.task_sizes),
             test_counts=count_per_task(self.stream.test_tasks, len(split.tasks)),
             fingerprints=Fingerprints(
@@ -215,7 +224,7 @@ class RunSpec:
 
     @cached_property
     def id(self) -> str:
-        return ids.run_id(self.identity)
+        return stored_id(self.identity)
 
     @cached_property
     def shared_training(self) -> Path | None:
@@ -235,7 +244,7 @@ class RunSpec:
 
     def _folder_of(self, run: RunIdentity) -> Path:
         names = map(folder_name, (run.benchmark, run.backbone, run.method))
-        return self.home.joinpath(*names, f"seed{run.seed}-{ids.run_id(run)}")
+        return self.home.joinpath(*names, f"seed{run.seed}-{stored_id(run)}")
 
     @property
     def name(self) -> str:

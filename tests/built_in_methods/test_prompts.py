@@ -5,7 +5,7 @@ import clbench
 from clbench import InputError
 from clbench.backbones.compute_mode import ComputeMode
 from clbench.learning.frozen import FeatureCache
-from clbench.methods.dualprompt import with_prefix
+from clbench.methods.prompting import with_prefix
 from support.runs import held_out_inputs, weights
 
 PROMPT_METHODS = ["l2p", "dualprompt"]

@@ -44,6 +44,22 @@ def test_finished_runs_are_not_run_again():
     assert {path: path.read_bytes() for path in Path("finished").rglob("result.json")} == before
 
 
+def test_they_stay_done_and_in_their_row_after_the_scratch_recipe_is_edited():
+    recipe = Path("tiny.toml")
+    recipe.write_text(recipe.read_text().replace("epochs = 8", "epochs = 1"))
+    report = clbench.run("slca,halved.py", out="finished", **OPTIONS | {"seeds": "1993,1996"})
+    assert [run.state for run in report.plan.runs] == ["done", "done", "to run", "to run", "to run"]
+    (ranking,) = report.rankings
+    assert {row.label: row.seeds for row in ranking.ranked} == {"slca": (1993, 1996), "halved": (1993, 1996)}
+    assert ranking.reference.runs[0].config["epochs"] == 1
+
+
+def test_a_run_of_this_release_is_a_duplicate_of_theirs():
+    clbench.run("slca", out="new", reference=False, **OPTIONS)
+    with pytest.raises(clbench.InputError, match="tiny-entry already holds this run of slca"):
+        clbench.submit("new", name="again", to="entries")
+
+
 def test_an_entry_verifies_and_is_ranked():
     (entry,) = clbench.verify("entries")
     assert (entry.problems, len(entry.results)) == ([], 3)

@@ -43,12 +43,13 @@ def test_the_first_seeds_reference_is_always_run_and_others_join_its_mean(lab):
     )
 
 
-def test_a_weak_scratch_recipe_never_becomes_the_denominator_of_other_runs(lab):
+def test_a_weak_scratch_recipe_is_the_denominator_only_until_the_edit_is_undone(lab):
     (before,) = lab.run("ncm", reference=True).rankings
     write(lab.benchmark, TINY_TOML.replace("lr = 1e-2", "lr = 1e-9"))
     (weak,) = lab.run("ncm", reference=True).rankings
     write(lab.benchmark, TINY_TOML)
-    assert lab.run("ncm", reference=True).rankings == [before]
+    (after,) = lab.run("ncm", reference=True).rankings
+    assert (after.reference, after.ranked) == (before.reference, before.ranked)
     assert weak.reference.runs[0].config["lr"] == 1e-9
 
 

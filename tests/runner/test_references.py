@@ -4,8 +4,13 @@ import pytest
 import torch
 
 import clbench
+from clbench.data.catalog import DATASETS
 from clbench.launch.slurm import _levels
+from clbench.leaderboard.tables import reference_note
 from clbench.learning.stepping import Stepper
+from clbench.protocol.registry import benchmarks
+from clbench.results.ranking import rank
+from clbench.results.shipped import shipped_references
 from clbench.runner import estimate, overview
 from clbench.runner.plan import add_references, prepare
 from support.runs import TINY_TOML, write
@@ -116,3 +121,41 @@ def test_timing_a_backbone_leaves_the_generators_alone(lab):
     training, inference = estimate.seconds_per_image(setup, torch.device("cpu"))
     assert 0 < inference < training < 1
     assert torch.equal(torch.get_rng_state(), before)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_changed_scratch_recipe_leaves_the_methods_done(lab, version):
+    before = lab.run("slca,ncm", reference=True)
+    write(lab.benchmark, f"scratch_version = {version}\n{TINY_TOML.replace('epochs = 8', 'epochs = 2')}")
+    after = lab.run("slca,ncm", reference=True)
+    assert [run.state for run in after.plan.runs] == ["done", "done", "to run"]
+    assert after.results[:2] == before.results[:2]
+    (ranking,) = after.rankings
+    assert ranking.reference.runs[0].id == after.results[2].id
+    assert {row.label: row.unranked_because for row in ranking.entries} == {
+        "slca": "",
+        "ncm": "",
+        "scratch [superseded]": "its scratch recipe was edited",
+    }
+    page = after.page.with_name("benchmark-tiny.html").read_text()
+    assert f"That is version {version} of the reference, with 2 epochs. Its recipe was not tuned." in page
+
+
+def test_the_shipped_reference_of_lite_says_that_it_was_tuned():
+    (ranking,) = rank(run for run in shipped_references() if run.benchmark == "cifar100-lite-cil-10")
+    assert "Its recipe was tuned on validation images of cifar100-lite-cil-10." in reference_note(ranking)
+
+
+def test_each_reference_of_a_full_size_vit_sees_about_two_and_a_half_million_images():
+    full_size = [each for each in benchmarks().values() if each.backbone.startswith("vit_base")]
+    assert len(full_size) > 20
+    for benchmark in full_size:
+        images = DATASETS[benchmark.dataset].train_count * benchmark.scratch["epochs"]
+        assert images == pytest.approx(2_500_000, rel=0.02), benchmark.name
+
+
+def test_the_headline_plans_at_most_eleven_million_images_for_references(tmp_path, no_estimate):
+    plan = clbench.run("slca", suite="class-incremental", dry_run=True, out=tmp_path, device="cpu").plan
+    images = [run.train_images for run in plan.runs if run.is_reference]
+    assert len(images) == 4
+    assert 9_000_000 < sum(images) <= 11_000_000

@@ -16,6 +16,7 @@ import torch
 
 import clbench
 from clbench.learning.stepping import Stepper
+from clbench.runner.plan import plan_runs
 from support.runs import PROBE_TOML, Lab, final_state, write
 
 FILE = Path(__file__).parents[1] / "released" / "pins.json"
@@ -133,6 +134,11 @@ def ending(report):
         "predictions": [clbench.read_predictions(folder)[1][-1].tolist() for folder in report.folders],
         "head_norms": [round(_head_norm(folder), 6) for folder in report.folders],
     }
+
+
+def planned_ids(case, lab):
+    options = {"seeds": 1993, "reference": False} | options_of(case, lab)
+    return [spec.id for spec in plan_runs(lab.request(options.pop("method"), **options)).specs]
 
 
 def pinned(case):
