@@ -48,11 +48,6 @@ def require_standard_blocks(backbone: Backbone, count: int = 1) -> None:
         )
 
 
-def input_tokens(vit: Any, images: Tensor) -> Tensor:
-    """What enters the first block."""
-    return vit.norm_pre(vit._pos_embed(vit.patch_embed(images)))
-
-
 class AdaptedViT(nn.Module):
     """The backbone with one adapter in each block. The backbone stays as it is, so many can share it."""
 
@@ -65,16 +60,7 @@ class AdaptedViT(nn.Module):
         self.adapters = adapters.to(net.cls_token.device)
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.backbone.through(self._features, images)
-
-    def _features(self, images: Tensor) -> Tensor:
-        vit: Any = self.backbone.net
-        tokens = input_tokens(vit, images)
-        for block, adapter in zip(vit.blocks, self.adapters, strict=True):
-            tokens = tokens + block.ls1(block.attn(block.norm1(tokens)))
-            # The adapter reads the residual stream, not what the LayerNorm makes of it.
-            tokens = tokens + block.ls2(block.mlp(block.norm2(tokens))) + adapter(tokens)
-        return vit.forward_head(vit.norm(tokens), pre_logits=True)
+        return self.backbone.adapted(images, adapters=list(self.adapters))
 
     def adapt_to(self, task: Task, lr: float) -> None:
         """Train the adapters on a task's new classes, through a cosine head that is then thrown away."""

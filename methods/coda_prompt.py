@@ -37,7 +37,7 @@ class Components(nn.Module):
 
 
 class CodaPrompt(Method):
-    data_parallel = merges_classes = True
+    data_parallel = merges_classes = keeps_frozen_weights = True
     needs = frozenset({Need.VIT})
 
     class Config(QuarterCosineAdam):

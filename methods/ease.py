@@ -45,6 +45,7 @@ class SubspaceHead(nn.Module):
 
 
 class EASE(Method):
+    keeps_frozen_weights = True
     needs = frozenset({Need.VIT})
 
     class Config(AdapterRecipe):

@@ -12,7 +12,7 @@ from clbench.methods.recipes import QuarterCosineAdam
 
 
 class InfLoRA(Method):
-    data_parallel = merges_classes = True
+    data_parallel = merges_classes = keeps_frozen_weights = True
     needs = frozenset({Need.VIT})
 
     class Config(QuarterCosineAdam):

@@ -30,7 +30,6 @@ class L2P(PromptMethod):
         prompts = self.prompts.index_select(0, chosen.flatten()).view(len(images), -1, self.vit.embed_dim)
         if self.config.prompt_position and not self.vit.no_embed_class:
             prompts = prompts + self.vit.pos_embed[:, :1]
-        with self.backbone.autocast():
-            tokens = self.vit.blocks(torch.cat([prompts, self.tokens(images)], dim=1))
-        outputs = self.vit.norm(tokens.float())
-        return self.vit.fc_norm(outputs[:, : prompts.shape[1]].mean(dim=1)), closeness.sum(dim=1)
+        tokens = torch.cat([prompts, self.tokens(images)], dim=1)
+        outputs = self.backbone.output_tokens(tokens, read=prompts.shape[1])
+        return self.vit.fc_norm(outputs.mean(dim=1)), closeness.sum(dim=1)

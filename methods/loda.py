@@ -17,6 +17,7 @@ GENERAL_SCALE, ISOLATED_SCALE, LOGIT_SCALE = 0.25, 0.5, 20
 
 
 class LoDA(Method):
+    keeps_frozen_weights = True
     needs = frozenset({Need.VIT})
 
     class Config(Training):

@@ -8,7 +8,6 @@ from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from clbench import (
     Backbone,
@@ -23,7 +22,6 @@ from clbench import (
     fit,
     from_recipe,
 )
-from clbench.methods.adapters import input_tokens
 from clbench.methods.heads import cosines
 from clbench.methods.losses import task_cross_entropy
 
@@ -48,7 +46,7 @@ def new_prompt(*shape: int, between: tuple[float, float] = (0.0, 0.01)) -> Tenso
 
 
 class PromptMethod(Method):
-    data_parallel = merges_classes = True
+    data_parallel = merges_classes = keeps_frozen_weights = True
     Config: ClassVar[type[Settings]] = PromptRecipe
     needs = frozenset({Need.VIT})
 
@@ -89,31 +87,9 @@ class PromptMethod(Method):
 
     def tokens(self, images: Tensor) -> Tensor:
         """What enters the first block."""
-        return input_tokens(self.vit, images)
+        return self.backbone.input_tokens(images)
 
 
 def prefixed_features(backbone: Backbone, images: Tensor, prefixes: Sequence[Tensor]) -> Tensor:
     """The backbone's features, with one of `prefixes` in each of its first blocks."""
-    vit: Any = backbone.net
-    with backbone.autocast():
-        tokens = input_tokens(vit, images)
-        for index, block in enumerate(vit.blocks):
-            tokens = with_prefix(block, tokens, prefixes[index]) if index < len(prefixes) else block(tokens)
-    return vit.forward_head(vit.norm(tokens.float()), pre_logits=True)
-
-
-def with_prefix(block: Any, tokens: Tensor, prefix: Tensor) -> Tensor:
-    """A transformer block whose attention also sees `prefix`: images x (keys, values) x length x width."""
-    attention = block.attn
-
-    def heads(values: Tensor) -> Tensor:
-        return values.unflatten(-1, (attention.num_heads, -1)).transpose(1, 2)
-
-    queries, keys, values = map(heads, attention.qkv(block.norm1(tokens)).chunk(3, dim=-1))
-    keys = torch.cat([heads(prefix[:, 0]), attention.k_norm(keys)], dim=2)
-    values = torch.cat([heads(prefix[:, 1]), values], dim=2)
-    attended = (
-        F.scaled_dot_product_attention(attention.q_norm(queries), keys, values).transpose(1, 2).flatten(2)
-    )
-    tokens = tokens + block.ls1(attention.proj(attention.norm(attended)))
-    return tokens + block.ls2(block.mlp(block.norm2(tokens)))
+    return backbone.adapted(images, prefixes=prefixes)

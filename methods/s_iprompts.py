@@ -1,14 +1,11 @@
 """S-iPrompts (Wang et al., NeurIPS 2022): each task has a prompt and a head, and k-means picks the task."""
 
-from typing import Any
-
 import torch
 from sklearn.cluster import KMeans
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from clbench import Backbone, Batch, Frozen, Method, Need, Schedule, Task, fit, from_recipe
-from clbench.methods.adapters import input_tokens
 from clbench.methods.losses import task_cross_entropy
 from clbench.methods.recipes import LaterDecay
 
@@ -40,7 +37,7 @@ class HeadOfEachTask(nn.Module):
 
 
 class SiPrompts(Method):
-    data_parallel = merges_classes = True
+    data_parallel = merges_classes = keeps_frozen_weights = True
     trains_backbone = False
     needs = frozenset({Need.VIT})
 
@@ -99,8 +96,6 @@ class SiPrompts(Method):
 
     def prompted(self, images: Tensor, prompts: Tensor) -> Tensor:
         """The prompts follow the class token, and have no position embedding."""
-        vit: Any = self.backbone.net
-        with self.backbone.autocast():
-            tokens = input_tokens(vit, images)
-            tokens = vit.blocks(torch.cat([tokens[:, :1], prompts, tokens[:, 1:]], dim=1))
-        return vit.norm(tokens[:, 0].float())
+        tokens = self.backbone.input_tokens(images)
+        tokens = torch.cat([tokens[:, :1], prompts, tokens[:, 1:]], dim=1)
+        return self.backbone.output_tokens(tokens, read=1)[:, 0]

@@ -11,7 +11,7 @@ FIRST_MAGNITUDE = 0.8
 
 
 class SDLoRA(Method):
-    data_parallel = merges_classes = True
+    data_parallel = merges_classes = keeps_frozen_weights = True
     needs = frozenset({Need.VIT})
 
     class Config(Training):

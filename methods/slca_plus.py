@@ -20,7 +20,7 @@ SHRINK_SPREAD = 0.02
 
 
 class LoRALearner(Method):
-    data_parallel = merges_classes = True
+    data_parallel = merges_classes = keeps_frozen_weights = True
     needs = frozenset({Need.VIT})
 
     class Config(Training):

@@ -55,8 +55,7 @@ def load(run: str | Path, *, device: str | None = None, method: MethodName | Non
             "names, or train it again."
         ) from None
     execution = Execution(precision="fp32" if saved.card.precision == "float32" else "auto")
-    weights = sum(parameter.numel() for parameter in trained.backbone.parameters())
-    prepare_network(trained.to(where), choose_compute_mode(execution, where, weights, 0))
+    prepare_network(trained.to(where), choose_compute_mode(execution, where, trained.backbone))
     return Model(trained, saved.card)
 
 

@@ -27,6 +27,7 @@ from clbench.results.ranking import Ranking, rank
 from clbench.results.schema import Result
 from clbench.results.status import record_plan
 from clbench.runner.execute import carry_out
+from clbench.runner.hardware import choose_threads, with_threads
 from clbench.runner.overview import PlanOverview, overview
 from clbench.runner.plan import Plan, plan_runs
 from clbench.runner.pretraining_setup import ProbeSetup
@@ -103,7 +104,8 @@ def run(request: RunRequest) -> Report:
         require_tensorboard()
     with quiet() if distributed.follows_under_torchrun() else nullcontext():
         plan = plan_runs(request)
-        plan.check()
+        with with_threads(choose_threads(plan.device)):
+            plan.check()
         planned = overview(plan)
         if request.dry_run:
             return Report(planned)

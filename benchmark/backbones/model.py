@@ -1,6 +1,6 @@
 """The module that methods receive: images in, one feature vector per image out."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Self
 
@@ -8,6 +8,7 @@ from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from clbench.backbones import vit
 from clbench.backbones.compute_mode import ComputeMode
 
 
@@ -35,7 +36,35 @@ class Backbone(nn.Module):
         return is_class_token_vit(self.net)
 
     def forward(self, images: Tensor) -> Tensor:
+        if vit.is_plain_vit(self.net):
+            return self.adapted(images)
         return self.compute_mode.apply(self.net, images)
+
+    def adapted(
+        self, images: Tensor, *, prefixes: Sequence[Tensor] = (), adapters: Sequence[nn.Module] = ()
+    ) -> Tensor:
+        """A ViT's features, with one of `prefixes` and one of `adapters` in each of its first blocks.
+
+        A prefix is images x (keys, values) x length x width, and attention sees it before the tokens.
+        An adapter takes each token alone, after attention, and its output is added to the MLP's.
+        """
+        net: Any = self.net
+        with self.autocast():
+            tokens = vit.input_tokens(net, images)
+            tokens = vit.output_tokens(
+                net, tokens, self.compute_mode.call, vit.tokens_read(net), prefixes, adapters
+            )
+            return net.forward_head(tokens).float()
+
+    def input_tokens(self, images: Tensor) -> Tensor:
+        """What enters a ViT's first block."""
+        with self.autocast():
+            return vit.input_tokens(self.net, images)
+
+    def output_tokens(self, tokens: Tensor, read: int | None = None) -> Tensor:
+        """`tokens` after a ViT's blocks and final norm. With `read`, only so many of the first."""
+        with self.autocast():
+            return vit.output_tokens(self.net, tokens, self.compute_mode.call, read, (), ()).float()
 
     def through(self, function: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
         """Call a function of `net`'s parts as `forward` calls `net`: at the run's precision, and compiled."""

@@ -17,6 +17,7 @@ from clbench.learning import distributed
 from clbench.learning.state import FORMAT_VERSION, load_tree, save_tree
 
 _KEEP_MARK = "keep"
+_THREADS_FILE = "threads"
 _MAX_STEPS = 2**32  # A larger count is damage.
 
 log = logging.getLogger(__name__)
@@ -55,6 +56,18 @@ class Checkpoints:
             self._step_file.touch()
             counted = int.from_bytes(self._step_file.read_bytes()[:8], "big")
             self.steps_taken = counted if counted < _MAX_STEPS else 0
+
+    @property
+    def threads(self) -> int | None:
+        """Those with which the run began."""
+        try:
+            return max(1, int((self.folder / _THREADS_FILE).read_bytes()))
+        except (OSError, ValueError):
+            return None
+
+    def keep_threads(self, count: int) -> None:
+        if distributed.is_main():
+            (self.folder / _THREADS_FILE).write_text(str(count))
 
     @contextmanager
     def counting_steps(self) -> Iterator[Callable[[], None]]:

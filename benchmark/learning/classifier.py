@@ -1,7 +1,7 @@
 """What the harness's loops need of a method: a backbone and a head. `Method` adds how they learn."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from torch import Tensor, nn
 
@@ -13,6 +13,8 @@ class Classifier(nn.Module):
     backbone: Backbone
     head: Any
     """A module from features to the logits of the seen classes, in order of arrival."""
+    keeps_frozen_weights: ClassVar[bool] = False
+    """True promises that within `fit`, nothing but their own layers touches the backbone's frozen weights."""
 
     if TYPE_CHECKING:
         # Typed as an attribute, because a method may assign Frozen(backbone) to it.

@@ -116,10 +116,13 @@ class _Loop:
         slow = device.type == "cpu" or (distributed.size() > 1 and self.context.micro_batch)
         check_every = 1 if slow else math.gcd(GPU_STEPS_BETWEEN_CHECKS, checkpoints.policy.steps or 0)
         self._resume()
+        method = self.context.method
+        fixed = method.backbone if method.keeps_frozen_weights else nn.Module()
         steps = enumerate(self.course.batches(self.step), self.step)
         with (
             closing(made_ahead(self._parts, steps, device, wanted=self.task._overlaps)) as batches,
             progress_bar(f"Task {self.task.index + 1}, training", self.total, self.step) as advance,
+            method.backbone.compute_mode.frozen_cast_once(fixed),
             checkpoints.counting_steps() as count_step,
             interrupts.deferred(),
         ):

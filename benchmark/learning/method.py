@@ -44,7 +44,7 @@ class Method(Classifier):
         """A class that learns in a way of its own must make these promises itself."""
         own = vars(cls)
         if any(name.endswith(("loss", "learn")) for name in own):
-            for promise in {"data_parallel", "merges_classes"} - own.keys():
+            for promise in {"data_parallel", "merges_classes", "keeps_frozen_weights"} - own.keys():
                 setattr(cls, promise, False)
 
     def __init__(self, backbone: Backbone, config: Any) -> None:

@@ -47,6 +47,8 @@ class Pass:
     meter: Meter
     device: torch.device
     title: str
+    compiles: bool = False
+    """Not for a pass in which a method may add hooks, because each would cost a compilation."""
 
     def over(
         self,
@@ -69,7 +71,12 @@ class Pass:
             for positions in own:
                 with meter.watching(False), meter.phase("data"):
                     batch = next(batches)
-                with meter.charged(len(positions), rate, times=len(order) / images):
+                # The first batch is measured, which needs the separate operations.
+                is_usual = len(positions) == size and rate.per_image is not None
+                with (
+                    self.method.backbone.compute_mode.compiling_if(self.compiles and is_usual),
+                    meter.charged(len(positions), rate, times=len(order) / images),
+                ):
                     output = use(batch)
                 yield output
                 advance(len(positions))

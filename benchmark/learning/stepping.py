@@ -69,20 +69,15 @@ class Stepper:
                 seed_globals(*part._position, share.own.start)
             measuring = (measure and first) or rate.per_image is None
             full = share.whole == self.recipe.batch_size and len(part) == len(parts[0])
-            self.compute_mode.compiling = (
-                self.compute_mode.may_compile and full and not (measuring or self._shares_batchnorm)
-            )
-            compiles = self.compute_mode.compiling and not self.compute_mode.has_compiled
-            times = len(share.together) / len(part)
-            try:
-                with (
-                    self.context.meter.charged(len(part), rate, measure=measuring, times=times),
-                    self._holding_back(part is not parts[-1]),
-                    self.context.meter.phase("compiling" if compiles else "training"),
-                ):
+            times, meter = len(share.together) / len(part), self.context.meter
+            with (
+                self.compute_mode.compiling_if(full and not (measuring or self._shares_batchnorm)),
+                meter.charged(len(part), rate, measure=measuring, times=times),
+                self._holding_back(part is not parts[-1]),
+            ):
+                compiles = self.compute_mode.compiling and not self.compute_mode.has_compiled
+                with meter.phase("compiling" if compiles else "training"):
                     values.append(self._backward(loss, part))
-            finally:
-                self.compute_mode.compiling = False
         while self.context.offers:
             memory, offers = self.context.offers.popitem()
             memory._accept(offers, shared=distributed.size() > 1)

@@ -86,8 +86,7 @@ def seconds_per_image(setup: Setup, device: torch.device) -> tuple[float, float]
     count = min(max(2, PIXELS_PER_TIMED_BATCH[device.type] // size**2), execution.micro_batch or 128)
     with globals_restored(), tuned_for(device, execution):
         backbone = setup.backbone.build(size, pretrained=False).to(device)
-        weights = sum(parameter.numel() for parameter in backbone.parameters())
-        prepare_network(backbone, choose_compute_mode(execution, device, weights, 0))
+        prepare_network(backbone, choose_compute_mode(execution, device, backbone))
         images = torch.randn(count, 3, size, size, device=device).contiguous(
             memory_format=image_layout(device.type)
         )

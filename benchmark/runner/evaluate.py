@@ -33,7 +33,7 @@ def logits_for(context: TaskContext, images: ImageSet, resident: ResidentImages 
     order = random_at(context.seed, context.index, "evaluation").permutation(len(images))
     size, frozen = inference_batch_size(transform, context.micro_batch), frozen_embed(method)
     seed_globals(context.seed, context.index, "evaluation")
-    one_pass = Pass(method, meter, transform.device, "Evaluating")
+    one_pass = Pass(method, meter, transform.device, "Evaluating", compiles=True)
 
     def transformed(positions: Indices) -> Tensor:
         pictures = pictures_of(images, positions)

@@ -28,7 +28,7 @@ from clbench.results.tuning import TUNING_FOLDER, logs_behind, logs_in
 from clbench.runner.advice import advise_on_batchnorm, advise_on_memory
 from clbench.runner.cautions import single_class_note
 from clbench.runner.environment import describe_environment, reset_peak_memory
-from clbench.runner.hardware import tuned_for
+from clbench.runner.hardware import choose_threads, tuned_for
 from clbench.runner.keepsakes import write_keepsakes
 from clbench.runner.loop import Run
 from clbench.runner.plan import Plan
@@ -136,12 +136,14 @@ class Executor:
     def _run(self, spec: RunSpec) -> Result:
         reset_peak_memory(self.device)
         checkpoints = Checkpoints(spec.checkpoint_folder, self.request.snapshots)
+        threads = choose_threads(self.device, checkpoints.threads)
+        checkpoints.keep_threads(threads)
         with (
             closing(Journal(spec.folder, tensorboard=self.request.tensorboard)) as journal,
             globals_restored(),
-            tuned_for(self.device, spec.setup.execution),
+            tuned_for(self.device, spec.setup.execution, threads),
         ):
-            journal.write("start", command=self.request.command, device=str(self.device))
+            journal.write("start", command=self.request.command, device=str(self.device), threads=threads)
             if distributed.is_main() and spec.failed_since(""):
                 # If this attempt is interrupted, the old failure must not stand for it.
                 (spec.folder / RESULT_FILE).unlink(missing_ok=True)

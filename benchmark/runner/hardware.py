@@ -16,14 +16,15 @@ from torch import nn
 from clbench.backbones.compute_mode import ComputeMode, image_layout
 from clbench.backbones.model import Backbone
 from clbench.backbones.small_maps import speed_up_small_maps
-from clbench.cores import usable_cores
+from clbench.backbones.vit import is_plain_vit
+from clbench.cores import free_cores, usable_cores
 from clbench.errors import InputError
 from clbench.protocol.execution import Execution
 
 # Below this many weights, casting costs a CPU more than bfloat16 saves.
 MIN_WEIGHTS_FOR_CPU_BF16 = 100_000
-# Compiling ViT-B takes about a minute, which a shorter run would not win back.
-MIN_IMAGES_TO_COMPILE = 1_000_000
+# A shorter run would not win back the time of compiling a whole network, or of one block of a ViT.
+MIN_IMAGES_TO_COMPILE, MIN_IMAGES_TO_COMPILE_BLOCKS = 1_000_000, 250_000
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -59,14 +60,15 @@ def check_execution(execution: Execution, device: torch.device) -> None:
 
 
 def choose_compute_mode(
-    execution: Execution, device: torch.device, weights: int, train_images: int
+    execution: Execution, device: torch.device, backbone: Backbone, train_images: int = 0
 ) -> ComputeMode:
-    precision = execution.precision
+    precision, weights = execution.precision, sum(weight.numel() for weight in backbone.parameters())
     if precision == "auto" and device.type == "cuda":
         precision = "bf16" if has_fast_bf16(device) else "fp16"
     elif precision == "auto":
         precision = "bf16" if has_fast_bf16(device) and weights >= MIN_WEIGHTS_FOR_CPU_BF16 else "fp32"
-    repays = device.type == "cuda" and train_images >= MIN_IMAGES_TO_COMPILE and not execution.deterministic
+    least = MIN_IMAGES_TO_COMPILE_BLOCKS if is_plain_vit(backbone.net) else MIN_IMAGES_TO_COMPILE
+    repays = device.type == "cuda" and train_images >= least and not execution.deterministic
     compiles = execution.compile == "on" or (execution.compile == "auto" and repays and can_compile(device))
     return ComputeMode(device.type, _DTYPES[precision], compiles, must_compile=execution.compile == "on")
 
@@ -99,6 +101,30 @@ def start_threads() -> None:
     torch.set_flush_denormal(False)
 
 
+def choose_threads(device: torch.device, earlier: int | None = None) -> int:
+    """Threads wait for each other at every operation, so one that shares its core can slow all twentyfold.
+
+    A resumed run keeps its `earlier` number, because another would round differently.
+    """
+    if "OMP_NUM_THREADS" in os.environ:
+        return torch.get_num_threads()
+    if earlier:
+        return min(earlier, usable_cores())
+    return min(torch.get_num_threads(), free_cores() if device.type == "cpu" else usable_cores())
+
+
+@contextmanager
+def with_threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    if count != before:
+        torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        if count != before:
+            torch.set_num_threads(before)
+
+
 @contextmanager
 def _full_float32() -> Iterator[None]:
     """TF32 would round the statistics and solves that follow the backbone.
@@ -127,14 +153,11 @@ def _full_float32() -> Iterator[None]:
 
 
 @contextmanager
-def tuned_for(device: torch.device, execution: Execution) -> Iterator[None]:
+def tuned_for(device: torch.device, execution: Execution, threads: int | None = None) -> Iterator[None]:
     """Set torch's global switches, and leave them as they were."""
-    threads, cudnn = torch.get_num_threads(), torch.backends.cudnn
+    cudnn = torch.backends.cudnn
     benchmark = cudnn.benchmark
     deterministic = torch.are_deterministic_algorithms_enabled()
-    fewer_threads = "OMP_NUM_THREADS" not in os.environ and usable_cores() < threads
-    if fewer_threads:
-        torch.set_num_threads(usable_cores())
     if execution.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
@@ -144,12 +167,10 @@ def tuned_for(device: torch.device, execution: Execution) -> Iterator[None]:
     # Fisher diagonals and momenta decay into denormals, on which a CPU is many times slower.
     torch.set_flush_denormal(device.type == "cpu")
     try:
-        with _full_float32():
+        with _full_float32(), with_threads(threads or choose_threads(device)):
             yield
     finally:
         torch.set_flush_denormal(False)
         cudnn.benchmark = benchmark
         if execution.deterministic:
             torch.use_deterministic_algorithms(deterministic)
-        if fewer_threads:
-            torch.set_num_threads(threads)

@@ -167,9 +167,8 @@ class Run:
 
     def _adopt(self, method: Method, loaded: LoadedWeights) -> None:
         """Put it on the device, in its layout and at its precision."""
-        weights = sum(parameter.numel() for parameter in method.backbone.parameters())
         images = self.spec.budget or len(self.stream.train) * getattr(self.spec.config, "epochs", 0)
-        compute_mode = choose_compute_mode(self.spec.setup.execution, self.device, weights, images)
+        compute_mode = choose_compute_mode(self.spec.setup.execution, self.device, method.backbone, images)
         prepare_network(method.to(self.device), compute_mode)
         self.method, self.loaded, self.state = method, loaded, MethodState(method, loaded)
 

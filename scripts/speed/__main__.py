@@ -7,13 +7,17 @@ from pathlib import Path
 
 import alignment
 import cached_features
+import compiling
 import host
 import site_building
 import streaming
+import vit_step
 import whole_run
 
 MEASURES = {
     "run": whole_run,
+    "step": vit_step,
+    "compiling": compiling,
     "host": host,
     "alignment": alignment,
     "cache": cached_features,
@@ -24,7 +28,9 @@ MEASURES = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python scripts/speed", description=__doc__)
-    parser.add_argument("measures", nargs="*", metavar="|".join(MEASURES), help="default: all")
+    parser.add_argument(
+        "measures", nargs="*", metavar="|".join(MEASURES), help="default: all but step and compiling"
+    )
     parser.add_argument("--device", help="default: CUDA if there is one, else the CPU")
     parser.add_argument("--precision", default="auto", choices=["auto", "fp32", "bf16", "fp16"])
     parser.add_argument("--compile", default="auto", choices=["auto", "on", "off"])
@@ -34,7 +40,9 @@ def main() -> None:
         "--repeats", type=int, default=1, help="for run: time it this often, and give the median"
     )
     parser.add_argument(
-        "--against", type=Path, help="for host: a folder with another clbench, from pip install --target"
+        "--against",
+        type=Path,
+        help="for host and step: a folder with another clbench, from pip install --target",
     )
     generated = parser.add_argument_group(
         "without --data-root: generated JPEGs, and a backbone of your choice"
@@ -53,7 +61,7 @@ def main() -> None:
         )
     if options.repeats < 1:
         parser.error("--repeats must be 1 or more")
-    for name in options.measures or MEASURES:
+    for name in options.measures or [name for name in MEASURES if name not in ("step", "compiling")]:
         with tempfile.TemporaryDirectory() as folder:
             os.environ["CLBENCH_CACHE"] = str(Path(folder, "cache"))
             MEASURES[name].measure(options, Path(folder))

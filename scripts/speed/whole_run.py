@@ -60,8 +60,7 @@ def _measure_once(options: Namespace, folder: Path) -> float:
     result = clbench.read_result(next((folder / "runs").rglob("result.json")))
     cost, where = result.cost, result.environment
 
-    weights = sum(parameter.numel() for parameter in spec.build_backbone().parameters())
-    compute_mode = choose_compute_mode(execution, device, weights, cost.train_images)
+    compute_mode = choose_compute_mode(execution, device, spec.build_backbone(), cost.train_images)
     with tuned_for(device, execution):
         floor = measure_floor(spec, device, compute_mode, cost.train_images, cost.inference_images)
     of_features = len(spec.stream.train) / cost.inference_images

@@ -36,7 +36,7 @@ def given_to_fit(run, index, module):
     """What the method would train on at this task. It stays untrained, in eval mode."""
     with patch(f"clbench.methods.{module}.fit") as fit:
         run.learn(index)
-    task, loss, groups = fit.call_args.args
+    task, loss, groups, *_ = fit.call_args.args
     task._context.closed = False
     batch, method = batch_of(task.select(np.arange(len(task)) % 3 == 0), 99), run.method.eval()
     rates = {id(parameter): group["lr"] for group in groups for parameter in group["params"]}

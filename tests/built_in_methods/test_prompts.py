@@ -3,9 +3,8 @@ import torch
 
 import clbench
 from clbench import InputError
-from clbench.backbones.compute_mode import ComputeMode
+from clbench.backbones import vit
 from clbench.learning.frozen import FeatureCache
-from clbench.methods.prompting import with_prefix
 from support.runs import held_out_inputs, weights
 
 PROMPT_METHODS = ["l2p", "dualprompt"]
@@ -45,12 +44,14 @@ def test_dualprompt_keeps_old_experts_and_starts_from_the_last(lab, monkeypatch)
 
 
 def test_a_prefix_acts_as_extra_tokens_keys_and_values_in_timms_own_block(lab):
-    vit = lab.start("dualprompt", backbone="tiny-vit").method.vit
-    block, generator = vit.blocks[0], torch.Generator().manual_seed(0)
-    extra, tokens = (torch.randn(2, count, vit.embed_dim, generator=generator) for count in (3, 5))
+    net = lab.start("dualprompt", backbone="tiny-vit").method.vit
+    block, generator = net.blocks[0], torch.Generator().manual_seed(0)
+    extra, tokens = (torch.randn(2, count, net.embed_dim, generator=generator) for count in (3, 5))
     _, keys, values = block.attn.qkv(block.norm1(extra)).chunk(3, dim=-1)
     expected = block(torch.cat([extra, tokens], dim=1))[:, 3:]
-    torch.testing.assert_close(with_prefix(block, tokens, torch.stack([keys, values], dim=1)), expected)
+    torch.testing.assert_close(
+        vit._through_block(block, tokens, None, torch.stack([keys, values], dim=1), None), expected
+    )
 
 
 @pytest.mark.parametrize("method", PROMPT_METHODS)
@@ -73,8 +74,10 @@ def test_cached_features_of_frozen_parts_change_no_prediction_and_save_work(meth
         report = lab.run(method, backbone="tiny-vit", out=lab.folder / out)
         return clbench.read_predictions(report.folders[0])[1].tolist(), sum(passes)
 
-    passes, apply = [], ComputeMode.apply
-    monkeypatch.setattr(ComputeMode, "apply", lambda *given: passes.append(len(given[2])) or apply(*given))
+    passes, embed = [], vit.input_tokens
+    monkeypatch.setattr(
+        vit, "input_tokens", lambda net, images: passes.append(len(images)) or embed(net, images)
+    )
     outcome("fills the cache")
     passes.clear()
     cached, fewer = outcome("cached")

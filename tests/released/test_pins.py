@@ -16,7 +16,7 @@ LOSS_TOLERANCE = 2e-4
 def test_a_tiny_run_gives_its_pinned_numbers(lab, case):
     found, pinned = pins.measure(case, lab), pins.pinned(case)
     assert found["losses"] == pytest.approx(pinned["losses"], rel=LOSS_TOLERANCE, abs=LOSS_TOLERANCE)
-    pins.assert_same_ending(found, pinned)
+    pins.assert_same_ending(found, pinned, case)
     assert found["ids"] == pinned["ids"], "users' finished runs would be trained again"
 
 

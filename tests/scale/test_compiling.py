@@ -1,6 +1,7 @@
 """torch.compile, with backends that need no compiler."""
 
 from functools import partial
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -94,7 +95,7 @@ def test_past_the_recompile_limit_the_result_does_not_say_compiled(lab, compile_
                 return super().loss(batch)
     """
     compile_with("eager")
-    with torch._dynamo.config.patch(recompile_limit=1):
+    with patch.object(compute_mode, "MAX_GRAPHS", 1):
         (result,) = lab.run(write(lab.folder / "changing.py", source)).results
     assert (result.status, result.environment.compiled) == ("complete", False)
     assert caplog.text.count("past torch's recompile limit") == 1
@@ -102,6 +103,28 @@ def test_past_the_recompile_limit_the_result_does_not_say_compiled(lab, compile_
 
 def test_the_graphs_of_earlier_runs_do_not_use_up_the_limit(lab, compile_with):
     compile_with("eager")
-    with torch._dynamo.config.patch(recompile_limit=1):
+    with patch.object(compute_mode, "MAX_GRAPHS", 1):
         reports = [lab.run("slow-learner", settings={"batch_size": size}) for size in (4, 5)]
     assert [report.results[0].environment.compiled for report in reports] == [True, True]
+
+
+@pytest.mark.parametrize(("method", "most"), [("slow-learner", 4), ("l2p", 8), ("dualprompt", 10)])
+def test_a_few_graphs_of_one_block_serve_a_vits_training_and_tests(
+    lab, compile_with, monkeypatch, method, most
+):
+    graphs = []
+
+    def recording(graph, _):
+        graphs.append((torch.is_grad_enabled(), graph.code.count("scaled_dot_product_attention(")))
+        return graph.forward
+
+    compile_with(recording)
+    options = {"backbone": "tiny-vit", "keep_checkpoints": True}
+    monkeypatch.setattr("clbench.runner.evaluate.inference_batch_size", lambda *_: 5)
+    eager = lab.run(method, compile="off", out=lab.folder / "eager", **options)
+    fast = lab.run(method, **options)
+    assert fast.results[0].environment.compiled
+    assert set(graphs) == {(True, 1), (False, 1)}
+    assert len(graphs) <= most
+    assert fast.results[0].accuracy == eager.results[0].accuracy
+    torch.testing.assert_close(final_state(fast), final_state(eager))

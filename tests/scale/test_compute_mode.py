@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import clbench
+from clbench import Backbone
 from clbench.backbones.small_maps import speed_up_small_maps
 from clbench.learning import task as task_module
 from clbench.learning.device_images import ResidentImages
@@ -54,7 +55,12 @@ def test_the_default_precision_follows_the_hardware(monkeypatch, device, fast, c
     monkeypatch.setattr(hardware, "has_fast_bf16", lambda _: fast)
     monkeypatch.setattr(hardware, "can_compile", lambda _: True)
     short, long = (
-        hardware.choose_compute_mode(Execution(), torch.device(device), count, images)
+        hardware.choose_compute_mode(
+            Execution(),
+            torch.device(device),
+            Backbone(nn.Linear(count, 1, bias=False, device="meta"), 1),
+            images,
+        )
         for images in (10, 10**7)
     )
     assert (short.name, short.may_compile, long.may_compile) == (expected, False, device == "cuda")

@@ -50,7 +50,7 @@ def test_a_run_that_is_stopped_again_and_again_ends_as_on_the_cpu(lab, on_device
     assert kills
     assert {result.environment.device for result in report.results} <= {"cuda", DEVICE.type}
     assert all(result.checks.batch_independent for result in report.results)
-    pins.assert_same_ending(pins.ending(report), pins.pinned(case))
+    pins.assert_same_ending(pins.ending(report), pins.pinned(case), case)
 
 
 @pytest.mark.parametrize(

@@ -145,9 +145,11 @@ def pinned(case):
     return json.loads(FILE.read_text())[case]
 
 
-def assert_same_ending(found, expected):
+def assert_same_ending(found, expected, case=""):
     """Another processor rounds differently, which can also tip an image that lies between two classes."""
-    np.testing.assert_allclose(found["head_norms"], expected["head_norms"], rtol=2e-3)
+    # In one class of slca-plus, rounding decides the signs of an SVD, and so which samples alignment draws.
+    tolerance = 5e-3 if case == "slca-plus" else 2e-3
+    np.testing.assert_allclose(found["head_norms"], expected["head_norms"], rtol=tolerance)
     for ours, theirs in zip(found["predictions"], expected["predictions"], strict=True):
         assert np.not_equal(ours, theirs).sum() <= 1, (ours, theirs)
 
