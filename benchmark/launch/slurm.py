@@ -32,10 +32,19 @@ MAX_REQUEUES = 1000
 DEFAULTS = {"job_name": "clbench", "time": 24 * 60, "signal_delay_s": 120}
 DEFAULT_CPUS, DEFAULT_MEMORY_MB = 8, 32 * 1024
 _ONE_PROCESS = ("nodes", "ntasks", "ntasks_per_node", "array", "dependency")
+# In these, "true" and "false" are words like any other.
+_FREE_TEXT = (
+    *("account", "chdir", "clusters", "comment", "constraint", "job_name", "licenses", "mail_user"),
+    *("partition", "qos", "reservation", "setup", "teardown", "wckey"),
+)
+_SHELL_LINES = ("setup", "teardown")
+_NOT_FOR_USERS = {"command", "folder", "map_count", "additional_parameters"}
+"""Arguments of submitit's script that it, or clbench, fills in."""
 
 
 def require(request: RunRequest) -> None:
     request.require_portable("--launcher")
+    options = _options(request)
     if request.dry_run:
         return
     if find_spec("submitit") is None:
@@ -44,10 +53,12 @@ def require(request: RunRequest) -> None:
         )
     if not all(map(shutil.which, ("sbatch", "srun", "sinfo"))):
         raise InputError("There is no sbatch here. Run this on the cluster's login node, or drop --launcher.")
-    if taken := [key for key in _ONE_PROCESS if key in (request.slurm or {})]:
+    if taken := [key for key in _ONE_PROCESS if key in options]:
         raise InputError(
             f"Each run is one process, in arrays that clbench orders itself. Drop --slurm {taken[0]}."
         )
+    if re.search(r"[\n\r]", str(request.out_folder.absolute())):
+        raise InputError("Slurm cannot write to a path with a line break. Choose another --out.")
 
 
 def launch(request: RunRequest, specs: Sequence[RunSpec]) -> list[str]:
@@ -88,20 +99,27 @@ def _parameters(request: RunRequest, after: Mapping[str, str]) -> dict[str, Any]
     from submitit.slurm.slurm import _make_sbatch_string
 
     values = _resources(request)
-    for key in ("setup", "srun_args"):
-        if isinstance(values.get(key), str):
-            values[key] = [values[key]] if key == "setup" else shlex.split(values[key])
     if cpus := values.get("cpus_per_task"):
         # Since Slurm 22.05, srun does not always take this over from sbatch.
         values["srun_args"] = [f"--cpus-per-task={cpus}", *values.get("srun_args", [])]
-    known = signature(_make_sbatch_string).parameters
-    others = {key: value for key, value in values.items() if key not in known} | {"requeue": True, **after}
-    return {key: value for key, value in values.items() if key in known} | {"additional_parameters": others}
+    known = signature(_make_sbatch_string).parameters.keys() - _NOT_FOR_USERS
+    parameters: dict[str, Any] = {}
+    # sbatch takes options such as gpus_per_task only with a count of tasks.
+    others: dict[str, Any] = {"ntasks": 1, "requeue": True, **after}
+    for key, value in values.items():
+        if isinstance(value, str):
+            # sbatch reads a backslash as an escape, even between quotes.
+            value = value.replace("\\", "\\\\")
+        if key in known:
+            parameters[key] = value
+        else:
+            others.setdefault(key, value)
+    return parameters | {"additional_parameters": others}
 
 
 def _resources(request: RunRequest) -> dict[str, Any]:
     """The user's options, and a default for each resource that they do not ask for in any form."""
-    values = DEFAULTS | {key: _typed(key, value) for key, value in (request.slurm or {}).items()}
+    values = DEFAULTS | _options(request)
     if not _gpu_requests(values) and request.device != "cpu":
         values["gpus_per_node"] = 1
     if not values.keys() & {"cpus_per_task", "cpus_per_gpu"}:
@@ -127,11 +145,46 @@ def _gpu_requests(values: Mapping[str, Any]) -> list[str]:
     return requests + [str(value) for key, value in values.items() if key.startswith("gpus")]
 
 
+def _options(request: RunRequest) -> dict[str, Any]:
+    """The user's options as submitit takes them. One that is false is left out."""
+    options = {}
+    for given, value in (request.slurm or {}).items():
+        if not re.fullmatch(r"[A-Za-z][\w-]*", given):
+            raise InputError(f"--slurm takes a long option of sbatch without its dashes, not {given!r}.")
+        key = given.replace("-", "_")
+        if value is None:
+            continue
+        typed = _typed(key, value)
+        if typed is not False or key == "use_srun":  # submitit's only switch that is on by default
+            options[key] = typed
+    return options
+
+
 def _typed(key: str, value: Any) -> Any:
-    """submitit computes with numbers, and writes an option that is True without a value."""
+    """Text stays text, unless submitit needs a list, a number, or True for an option without a value."""
+    text = str(value)
+    if key in _SHELL_LINES:
+        return [value] if isinstance(value, str) else list(value)
+    if key == "srun_args":
+        return _words(value) if isinstance(value, str) else list(value)
+    if re.search(r"[\n\r\0]", text):
+        raise InputError(f"--slurm {key} must be one line of text, not {text!r}.")
     if key == "time":
-        return _minutes(str(value))
-    return int(value) if str(value).isdecimal() else True if str(value).lower() == "true" else value
+        return _minutes(text)
+    if key == "array_parallelism":
+        if not text.isdecimal():
+            raise InputError(f"--slurm {key} takes a whole number, not {text!r}.")
+        return int(text)
+    if key not in _FREE_TEXT and text.lower() in ("true", "false"):
+        return text.lower() == "true"
+    return text
+
+
+def _words(arguments: str) -> list[str]:
+    try:
+        return shlex.split(arguments)
+    except ValueError as error:
+        raise InputError(f"Cannot read --slurm srun_args={arguments!r}: {error}.") from None
 
 
 def _minutes(time: str) -> int:

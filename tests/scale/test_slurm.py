@@ -86,6 +86,15 @@ def test_slurms_refusal_is_passed_on(lab):
         lab.run("ncm", launcher="slurm", slurm={"partition": "none"})
 
 
+@needs_slurm
+def test_slurm_reads_the_text_that_was_given(lab):
+    texts = {"comment": r"""it's "a\b" #1""", "job_name": "true", "account": "0123"}
+    (job,) = lab.run("ncm", launcher="slurm", slurm=texts | {"cpus_per_task": 1, "hold": "true"}).submitted
+    read = slurm("squeue", "-h", "-j", job, "-o", "%k|%j|%a")
+    slurm("scancel", job)
+    assert read.strip().split("|") == list(texts.values())
+
+
 def test_without_slurm_the_launcher_says_where_to_run(lab, monkeypatch):
     pytest.importorskip("submitit")
     monkeypatch.setenv("PATH", "")
@@ -145,3 +154,40 @@ def test_cores_reach_srun_and_memory_is_asked_for(submitted, options, node_memor
     script, _ = submitted(options, node_memory)
     assert re.findall(r"--cpus-per-task=(\d+)", script) == cores
     assert re.findall(r"--mem\S+", script) == memory
+
+
+def test_gpus_for_each_task_come_with_a_count_of_tasks(submitted):
+    script, _ = submitted({"gpus_per_task": "1"})
+    assert re.findall(r"--(?:gpus|ntasks)\S+", script) == ["--gpus-per-task=1", "--ntasks=1"]
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "lines"),
+    [
+        ("account", "0123", ["#SBATCH --account=0123"]),
+        ("reservation", "007", ["#SBATCH --reservation=007"]),
+        ("job-name", "True", ["#SBATCH --job-name=True"]),
+        ("comment", r"a\b", [r"#SBATCH --comment='a\\b'"]),
+        ("exclusive", "true", ["#SBATCH --exclusive"]),
+        ("exclusive", "false", []),
+        ("setup", "echo setup\necho setup again", ["# setup", "echo setup", "echo setup again"]),
+    ],
+)
+def test_text_reaches_the_script_as_text(submitted, key, value, lines):
+    script, _ = submitted({key: value})
+    assert [line for line in script.splitlines() if re.search(rf"(--| ){key}\b", line)] == lines
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"comment": "one\ntwo"},
+        {"comment=one\ntwo": "three"},
+        {"array_parallelism": "many"},
+        {"srun_args": "--comment='open"},
+        {"ntasks-per-node": 2},
+    ],
+)
+def test_what_a_script_cannot_hold_is_refused(submitted, options):
+    with pytest.raises(clbench.InputError, match="--slurm"):
+        submitted(options)
