@@ -1,38 +1,38 @@
-"""Downloads that are atomic, locked, resumed and checked, and that fail within seconds when offline."""
+"""Downloads that are atomic, locked, resumed and checked, and that give up soon when offline."""
 
 import logging
 import os
 import ssl
-import threading
 import time
-import urllib.request
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, wait
-from contextlib import suppress
 from http import HTTPStatus
-from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
 from pathlib import Path
-from urllib.error import HTTPError, URLError
-from urllib.parse import urlsplit
 
+import httpx2
 from filelock import FileLock
 
 from clbench.errors import MissingError
 from clbench.files import file_digest
 from clbench.progress import progress_bar
 
-ANSWER_SECONDS = 5.0
-"""Without a connection by then, the machine counts as offline."""
-SLOW_FACTOR = 6
-"""A server that has accepted the connection may take this many times as long to answer."""
+CONNECT_SECONDS = 5.0
 STALL_SECONDS = 60.0
 RETRY_PAUSES: Sequence[float] = (1, 2, 4, 8, 15)
-CHUNK_BYTES = 1 << 20
-TRANSFER_ERRORS = (OSError, HTTPException)
+TRANSFER_ERRORS = (OSError, httpx2.HTTPError)
 
-_HEADERS = {"User-Agent": "clbench"}  # some hosts refuse urllib's own
+# Without compression, sizes and ranges count the bytes of the file itself.
+_HEADERS = {"User-Agent": "clbench", "Accept-Encoding": "identity"}
+_NO_ANSWER = (httpx2.ConnectError, httpx2.ProxyError, httpx2.TimeoutException)
 _GATEWAY_CODES = (502, 503, 504)
 _log = logging.getLogger(__name__)
+
+
+class _NoAnswerError(OSError):
+    def __init__(self, server: str, cause: Exception) -> None:
+        super().__init__(
+            f"no answer from {server} ({cause}). If this machine is not offline, check its proxy settings, "
+            "or try again later."
+        )
 
 
 def download_file(url: str, target: Path, *, checksum: str | None = None, advice: str = "") -> Path:
@@ -47,7 +47,6 @@ def download_file(url: str, target: Path, *, checksum: str | None = None, advice
         target.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(target.with_name(f".{target.name}.lock")):
             if not target.is_file():  # another process may have fetched it while we waited
-                require_server(url)
                 fetch_checked(url, target, checksum)
     except TRANSFER_ERRORS as error:
         advice = advice or f"Download it some other way and save it as {target}."
@@ -57,9 +56,11 @@ def download_file(url: str, target: Path, *, checksum: str | None = None, advice
 
 def fetch_checked(url: str, target: Path, checksum: str | None) -> None:
     """`download_file` for a caller that holds its own lock and words its own advice."""
+    _require_online_mode()
     partial, version = (target.with_name(f".{target.name}.{suffix}") for suffix in ("part", "version"))
     algorithm, _, expected = (checksum or "").rpartition(":")
-    _retry(lambda: _transfer(url, partial, None if expected else version, target.name), RETRY_PAUSES, partial)
+    with _client() as client:
+        _retry(lambda: _transfer(client, url, partial, None if expected else version, target.name), partial)
     if expected and (actual := file_digest(partial, algorithm or "sha256")) != expected.lower():
         partial.unlink()
         raise OSError(f"its {algorithm or 'sha256'} checksum is {actual}, not {expected}")
@@ -67,81 +68,77 @@ def fetch_checked(url: str, target: Path, checksum: str | None) -> None:
     version.unlink(missing_ok=True)
 
 
-def _transfer(url: str, path: Path, version: Path | None, label: str) -> None:
+def _client() -> httpx2.Client:
+    """It takes proxies and certificates from the environment, as the Hub's client does."""
+    timeout = httpx2.Timeout(STALL_SECONDS, connect=CONNECT_SECONDS)
+    try:
+        return httpx2.Client(headers=_HEADERS, timeout=timeout, follow_redirects=True)
+    except (ImportError, ValueError, httpx2.InvalidURL) as error:
+        raise OSError(f"this machine's proxy settings cannot be used ({error}).") from error
+
+
+def _transfer(client: httpx2.Client, url: str, path: Path, version: Path | None, label: str) -> None:
     """`version` is a file that notes which version `path` is a part of. A checksum makes it needless."""
     noted = version.read_text() if version and version.exists() else ""
     start = _size(path) if noted or not version else 0
-    request = urllib.request.Request(url, headers=_HEADERS | ({"Range": f"bytes={start}-"} if start else {}))
-    try:
-        response = urllib.request.urlopen(request, timeout=STALL_SECONDS)
-    except HTTPError as refusal:
-        refusal.close()
-        if not start or refusal.code != HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
-            raise
-        if not version:  # it is all here, unless the checksum says otherwise
-            return None
-        path.unlink()
-        return _transfer(url, path, version, label)
-    with response:
-        if response.headers.get_content_type() == "text/html":
+    with client.stream("GET", url, headers={"Range": f"bytes={start}-"} if start else {}) as response:
+        if start and response.status_code == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
+            if not version:  # it is all here, unless the checksum says otherwise
+                return None
+            path.unlink()
+            return _transfer(client, url, path, version, label)
+        response.raise_for_status()
+        if response.headers.get("Content-Type", "").lower().startswith("text/html"):
             raise OSError("the server sent a web page instead of the file")
-        start = start if response.status == HTTPStatus.PARTIAL_CONTENT else 0
+        start = start if response.status_code == HTTPStatus.PARTIAL_CONTENT else 0
         served = response.headers.get("ETag") or response.headers.get("Last-Modified") or ""
         if version and served != noted:
             path.unlink(missing_ok=True)
             version.write_text(served)
             if start:
                 response.close()
-                return _transfer(url, path, version, label)
+                return _transfer(client, url, path, version, label)
         return _save(response, path, start, label)
 
 
-def _save(response: HTTPResponse, path: Path, start: int, label: str) -> None:
+def _save(response: httpx2.Response, path: Path, start: int, label: str) -> None:
     size = start + int(response.headers.get("Content-Length") or 0)
     bar = progress_bar(f"Downloading {label}", size, start)
     with path.open("ab" if start else "wb") as file, bar as advance:
-        while chunk := response.read1(CHUNK_BYTES):  # `read` would lose what came just before a break
+        for chunk in response.iter_raw():
             advance(file.write(chunk))
         file.flush()
         os.fsync(file.fileno())
-        if file.tell() < size:
-            raise ConnectionError(f"the connection closed after {file.tell():,} of {size:,} bytes")
 
 
-def _size(path: Path | None) -> int:
-    return path.stat().st_size if path and path.exists() else 0
+def _size(path: Path) -> int:
+    return path.stat().st_size if path.exists() else 0
 
 
-def _retry(attempt: Callable[[], None], pauses: Sequence[float], growing: Path | None = None) -> None:
+def _retry(attempt: Callable[[], None], growing: Path) -> None:
     """Try again after each pause. They start over whenever `growing` gets larger than it has ever been."""
-    most, left = _size(growing), iter(pauses)
+    most, pauses = _size(growing), iter(RETRY_PAUSES)
+    has_answered = False
     while True:
         try:
             return attempt()
-        except TRANSFER_ERRORS as error:
+        except httpx2.HTTPError as error:
             if _size(growing) > most:
-                most, left = _size(growing), iter(pauses)
-            if not _may_pass(error) or (pause := next(left, None)) is None:
+                most, pauses = _size(growing), iter(RETRY_PAUSES)
+                has_answered = True
+            if isinstance(error, _NO_ANSWER) and not has_answered:  # offline, retries would only waste time
+                raise _NoAnswerError(error.request.url.host, error) from error
+            has_answered = True
+            if not _may_pass(error) or (pause := next(pauses, None)) is None:
                 raise
-            _log.info("Trying again in %g s: %s", pause, error)
+            _log.info("Trying again in %g s: %s", pause, _summary(error))
             time.sleep(pause)
 
 
 def _may_pass(error: BaseException) -> bool:
-    if isinstance(error, HTTPError):
-        return error.code in (408, 429, 500, *_GATEWAY_CODES)
-    passing = (URLError, ConnectionError, TimeoutError, ssl.SSLError, HTTPException)
-    return isinstance(error, passing) and not _rejected_certificate(error)
-
-
-def require_server(url: str) -> None:
-    """Raise one of `TRANSFER_ERRORS` unless the server gives an HTTP answer, even a refusal.
-
-    Every download asks here first, so this is where offline mode stops them all.
-    """
-    if variable := next(filter(is_switched_on, ("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE")), None):
-        raise OSError(f"{variable} is set, so no download is tried.")
-    _retry(lambda: _probe(url), RETRY_PAUSES[:2])
+    if isinstance(error, httpx2.HTTPStatusError):
+        return error.response.status_code in (408, 429, 500, *_GATEWAY_CODES)
+    return isinstance(error, (httpx2.TransportError, ConnectionError)) and not _rejected_certificate(error)
 
 
 def is_switched_on(variable: str) -> bool:
@@ -149,80 +146,21 @@ def is_switched_on(variable: str) -> bool:
     return os.environ.get(variable, "").upper() in ("1", "ON", "YES", "TRUE")
 
 
-def _probe(url: str) -> None:
-    host, patience = urlsplit(url).hostname, SLOW_FACTOR * ANSWER_SECONDS
-    connected = threading.Event()
-    outcome: Future[None] = Future()
-
-    def ask() -> None:
-        try:
-            request = urllib.request.Request(url, headers=_HEADERS, method="HEAD")
-            _watched_opener(connected).open(request, timeout=2 * patience).close()
-            outcome.set_result(None)
-        except Exception as error:
-            outcome.set_exception(error)
-
-    # A socket's timeout covers neither the name look-up nor the sum over a host's addresses.
-    threading.Thread(target=ask, daemon=True).start()
-    wait([outcome], ANSWER_SECONDS)
-    if not connected.is_set():
-        error = outcome.exception() if outcome.done() else None
-        why = getattr(error, "reason", error) or f"none within {ANSWER_SECONDS:g} s"
-        raise OSError(
-            f"no connection to {host} ({why}). If this machine is not offline, check its proxy settings, "
-            "or try again later."
-        )
-    if not outcome.done():
-        _log.info("%s is slow to answer; waiting up to %g s.", host, patience)
-    if not wait([outcome], patience - ANSWER_SECONDS).done:
-        raise OSError(
-            f"{host} accepted the connection but did not answer within {patience:g} s. Try again later, or "
-            "check whether a firewall or proxy holds it up."
-        )
-    try:
-        outcome.result()
-    except HTTPError as refusal:
-        refusal.close()
-        if refusal.code in _GATEWAY_CODES:
-            raise
-
-
-def _watched_opener(connected: threading.Event) -> urllib.request.OpenerDirector:
-    """Sets `connected` once the server is reached, before TLS. That tells a slow server from no network."""
-
-    class Plain(HTTPConnection):
-        def connect(self) -> None:
-            super().connect()
-            connected.set()
-
-    class Secure(HTTPSConnection, Plain):
-        pass
-
-    class Handler(urllib.request.HTTPHandler, urllib.request.HTTPSHandler):
-        def http_open(self, req: urllib.request.Request) -> HTTPResponse:
-            return self.do_open(Plain, req)
-
-        def https_open(self, req: urllib.request.Request) -> HTTPResponse:
-            return self.do_open(Secure, req)
-
-    return urllib.request.build_opener(Handler)
+def _require_online_mode() -> None:
+    for variable in ("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"):
+        if is_switched_on(variable):
+            raise OSError(f"{variable} is set, so no download is tried.")
 
 
 def require_hub(endpoint: str) -> None:
-    """Call this before a Hugging Face client: offline, those retry or wait for minutes."""
-    from huggingface_hub import constants, get_session
+    """Raise an OSError unless the Hub answers. Offline, its client's downloads would retry for minutes."""
+    from huggingface_hub import get_session
 
-    for name in ("HF_HUB_ETAG_TIMEOUT", "HF_HUB_DOWNLOAD_TIMEOUT"):
-        if name not in os.environ:  # the client's own 10 seconds are too few for a slow server
-            setattr(constants, name, int(STALL_SECONDS))
+    _require_online_mode()
     try:
-        require_server(endpoint)
-    except TRANSFER_ERRORS as error:
-        if _rejected_certificate(error):  # the client may trust other authorities than urllib does
-            with suppress(Exception):
-                get_session().head(endpoint, timeout=STALL_SECONDS)
-                return
-        raise
+        get_session().head(endpoint, timeout=(CONNECT_SECONDS, STALL_SECONDS))  # type: ignore[arg-type]
+    except Exception as error:  # each major version of the client has another HTTP library
+        raise _NoAnswerError(endpoint, error) from error
 
 
 def explain(error: BaseException) -> str:
@@ -233,12 +171,25 @@ def explain(error: BaseException) -> str:
             "If a proxy signs your traffic, or Python has no root certificates, set SSL_CERT_FILE and "
             "REQUESTS_CA_BUNDLE to a PEM file of the authorities to trust. Else check this machine's clock."
         )
-    if isinstance(error, HTTPError) and error.code in _GATEWAY_CODES:
-        return f"the server, or a proxy before it, is unavailable ({error}). Try again later."
+    if isinstance(error, _NoAnswerError):
+        return str(error)
+    if (status := http_status(error)) in _GATEWAY_CODES:
+        return f"the server, or a proxy before it, is unavailable (HTTP {status}). Try again later."
     if any(isinstance(cause, TimeoutError) for cause in _causes(error)):
         return "the server stopped answering. Run the command again to continue."
     if _may_pass(error):
-        return f"{error}. Run the command again to continue."
+        return f"{_summary(error)}. Run the command again to continue."
+    return _summary(error)
+
+
+def http_status(error: BaseException) -> int | None:
+    """That of a refusal, from our HTTP library or the Hub's."""
+    return getattr(getattr(error, "response", None), "status_code", None)
+
+
+def _summary(error: BaseException) -> str:
+    if isinstance(error, httpx2.HTTPStatusError):
+        return f"HTTP {error.response.status_code} {error.response.reason_phrase}"
     return " ".join(str(error).split()) or type(error).__name__
 
 

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from platformdirs import user_cache_path
+from platformdirs import user_cache_path, user_data_path
 
 from clbench.errors import InputError
 
@@ -27,8 +27,13 @@ def cache_dir() -> Path:
 
 
 def data_root(given: str | Path | None = None) -> Path:
-    """The folder that holds the data sets: the one given, else CLBENCH_DATA, else one in the cache."""
-    return Path(given or os.environ.get("CLBENCH_DATA") or cache_dir() / "data").expanduser()
+    """The folder that holds the data sets: the one given, else CLBENCH_DATA, else the default."""
+    return Path(given or os.environ.get("CLBENCH_DATA") or default_data_root()).expanduser()
+
+
+def default_data_root() -> Path:
+    """Outside the cache, because what was fetched by hand must outlive that."""
+    return user_data_path("clbench") / "data"
 
 
 def unreadable(path: str | Path, error: OSError) -> InputError:

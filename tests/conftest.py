@@ -27,7 +27,7 @@ def private_cache(tmp_path_factory):
     """Keep tests away from the user's cache and data."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CLBENCH_CACHE", str(tmp_path_factory.mktemp("cache")))
-        patch.delenv("CLBENCH_DATA", raising=False)
+        patch.setenv("CLBENCH_DATA", str(tmp_path_factory.mktemp("data")))
         yield
 
 
@@ -68,6 +68,20 @@ def default_logging():
     """A command turns progress messages on for the whole process."""
     yield
     logging.getLogger("clbench").setLevel(logging.NOTSET)
+
+
+@pytest.fixture
+def no_proxies(monkeypatch):
+    """For tests with servers of their own. The Hub's client is made anew, since it keeps its proxies."""
+    from huggingface_hub import utils
+
+    for name in list(os.environ):
+        if name.lower().endswith("_proxy"):
+            monkeypatch.delenv(name)
+    forget_client = getattr(utils, "close_session", None) or utils.reset_sessions
+    forget_client()
+    yield
+    forget_client()
 
 
 @pytest.fixture(scope="session")

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from clbench.backbones.locate import locate_backbone
+from clbench.backbones.locate import BackboneSource, locate_backbone
+from clbench.backbones.store import weights_digest
 from clbench.errors import InputError, MissingError
 from clbench.inspection.contact_sheet import write_contact_sheet
 from clbench.names import listed
@@ -83,6 +84,8 @@ def fetch_data(
     if backbone and not (suite or benchmark):
         show_messages()
         located = [locate_backbone(str(name), download=True) for name in listed(backbone)]
+        for source in located:
+            _require_intact(source)
         return [Resource("weights", source.info.name, "ready", source.location) for source in located]
     setups = with_probes(setups_of(request))
     return _survey(setups, request.data_folder, download=True, allow_custom=allow_custom)
@@ -102,12 +105,18 @@ def _weights(setup: Setup, download: bool) -> Resource:
     name = setup.backbone_info.name
     try:
         setup.located_backbone = locate_backbone(setup.backbone_name, download=download)
+        _require_intact(setup.backbone)
         setup.backbone.build(setup.pipeline.size, pretrained=True)
     except InputError as error:
         return Resource(
             "weights", name, "missing" if isinstance(error, MissingError) else "broken", str(error)
         )
     return Resource("weights", name, "ready", setup.backbone.location)
+
+
+def _require_intact(source: BackboneSource) -> None:
+    if source.weights:
+        weights_digest(source.weights.path)
 
 
 def _data(setup: Setup, root: Path, download: bool, allow_custom: bool) -> Resource:

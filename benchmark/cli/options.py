@@ -88,7 +88,8 @@ Limit = Annotated[
 DataRoot = Annotated[
     Path | None,
     Option(
-        help="The folder of data sets. Default: $CLBENCH_DATA, or the user's cache.", rich_help_panel=_WHERE
+        help="The folder of data sets. Default: $CLBENCH_DATA, or in the user's data folder.",
+        rich_help_panel=_WHERE,
     ),
 ]
 Out = Annotated[Path, Option(help="The folder for results.", rich_help_panel=_WHERE)]

@@ -11,7 +11,7 @@ from clbench.data.packs import exclusive
 from clbench.data.search import best_copy
 from clbench.data.source import Source
 from clbench.errors import MissingError
-from clbench.files import cache_dir, fingerprint
+from clbench.files import cache_dir, default_data_root, fingerprint
 
 _ON_REQUEST = (
     "not used, since it would make every run custom. To take it anyway, run `clbench data fetch` with "
@@ -32,7 +32,9 @@ def home_folder(source: Source, root: Path) -> Path:
 def fetch(source: Source, root: Path, *, allow_custom: bool = False) -> Dataset:
     """Raises MissingError with the reason of each remote, one to a line."""
     places = [home_folder(source, root), home_folder(source, spare_folder())]
-    target = places[0] if _is_free(places[0]) else places[1]
+    # Whoever has named a cache but no data root, as on a cluster, may have no room in their home folder.
+    prefers_cache = root == default_data_root() and bool(os.environ.get("CLBENCH_CACHE"))
+    target = places[0] if _is_free(places[0]) and not prefers_cache else places[1]
     failures = []
     with exclusive(target):
         # Another process may have fetched it while this one waited.

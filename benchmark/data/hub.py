@@ -8,7 +8,7 @@ from typing import Any
 
 from clbench.data.layouts import ParquetFiles
 from clbench.data.parquet import ROWS_AT_ONCE
-from clbench.data.web import hub_address, require_answer
+from clbench.data.web import hub_address, require_data_downloads
 from clbench.download import explain, require_hub
 from clbench.errors import MissingError
 from clbench.files import atomic_path
@@ -30,9 +30,10 @@ class HubCopy:
         return f"{self.repository} on the Hugging Face Hub"
 
     def fetch(self, folder: Path) -> None:
-        require_answer(hub_address(), require_hub)
-        _log.info("Downloading %s", self.origin)
+        require_data_downloads()
         try:
+            require_hub(hub_address())
+            _log.info("Downloading %s", self.origin)
             for split in self.splits:
                 self._copy_split(split, folder)
         except MissingError:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from clbench.data.sources.pilot import pilot_source
 from clbench.data.sources.sprites import rendered_sprites
 from clbench.data.sources.vtab import vtab_source
 from clbench.errors import InputError, MissingError, unknown_name
+from clbench.files import cache_dir, default_data_root
 
 BUNDLED = {"digits": bundled_digits, "digits-domains": digits_in_domains, "sprites": rendered_sprites}
 
@@ -43,7 +45,7 @@ def locate_dataset(
         raise InputError(f"The data root {root} is a file. Give the folder that holds it.")
     source = source_of(name)
     by_hand = source.by_hand.format(folder=home_folder(source, root))
-    if copy := best_copy(source, [root, home_folder(source, spare_folder())]):
+    if copy := best_copy(source, _places(source, root)):
         # Apart from the deviation, whose words are part of a run's id.
         if source.custom_remotes and source.check_split and source.check_split(copy):
             _log.warning(
@@ -89,6 +91,21 @@ def source_of(name: str) -> Source:
     module = import_module(f"clbench.data.sources.{shared or name.replace('-', '_')}")
     source: Source = module.SOURCES[name] if shared else module.SOURCE
     return source
+
+
+def _places(source: Source, root: Path) -> list[Path]:
+    """Where to look for a copy. The default root also stands for the folder `data` in the cache."""
+    places = [root]
+    in_cache = cache_dir() / "data"
+    if root == default_data_root() and any(in_cache.glob("[!.]*")):
+        places.append(in_cache)
+        _advise_moving(in_cache, root)
+    return [*places, home_folder(source, spare_folder())]
+
+
+@cache
+def _advise_moving(in_cache: Path, root: Path) -> None:
+    _log.warning("The data sets in %s would be deleted with the cache. Move them to %s.", in_cache, root)
 
 
 def _not_found(source: Source, root: Path) -> str:

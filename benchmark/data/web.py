@@ -2,12 +2,12 @@
 
 import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from clbench.download import TRANSFER_ERRORS, explain, fetch_checked, is_switched_on, require_server
+from clbench.download import TRANSFER_ERRORS, explain, fetch_checked, is_switched_on
 from clbench.errors import MissingError
 
 _log = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ class WebFiles:
         return self.files[0].url
 
     def fetch(self, folder: Path) -> None:
-        require_answer(self.origin)
+        require_data_downloads()
         for file in self.files:
             if not (folder / file.name).is_file():
                 _log.info("Downloading %s", file.url)
@@ -46,11 +46,6 @@ def hub_address() -> str:
     return (os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
 
 
-def require_answer(url: str, probe: Callable[[str], None] = require_server) -> None:
-    """Fail within seconds without a network, where libraries would wait and retry for minutes."""
+def require_data_downloads() -> None:
     if is_switched_on("HF_DATASETS_OFFLINE"):
         raise MissingError("HF_DATASETS_OFFLINE is set")
-    try:
-        probe(url)
-    except TRANSFER_ERRORS as error:
-        raise MissingError(explain(error)) from None

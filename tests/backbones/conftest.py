@@ -8,6 +8,7 @@ import torch
 from huggingface_hub import constants
 
 from clbench import download
+from support.data_servers import use_as_hub
 
 
 class FileHandler(BaseHTTPRequestHandler):
@@ -41,8 +42,7 @@ class FileHandler(BaseHTTPRequestHandler):
 
 
 @pytest.fixture(autouse=True)
-def _no_gradients_or_proxy(monkeypatch):
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
+def _no_gradients():
     with torch.no_grad():
         yield
 
@@ -53,7 +53,7 @@ def _no_pauses(monkeypatch):
 
 
 @pytest.fixture
-def server():
+def server(no_proxies):
     with ThreadingHTTPServer(("127.0.0.1", 0), FileHandler) as server:
         server.files, server.requests, server.extra_headers = {}, [], {}
         server.resumes = True
@@ -64,9 +64,9 @@ def server():
 
 
 @pytest.fixture
-def silent_url(monkeypatch):
+def silent_url(no_proxies, monkeypatch):
     """A server that accepts connections and never answers."""
-    monkeypatch.setattr(download, "ANSWER_SECONDS", 0.2)
+    monkeypatch.setattr(download, "STALL_SECONDS", 0.2)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         yield f"http://127.0.0.1:{listener.getsockname()[1]}"
 
@@ -75,10 +75,9 @@ def silent_url(monkeypatch):
 def hub(server, tmp_path, monkeypatch):
     """Empty caches, and `server` in place of the Hub."""
     monkeypatch.setenv("CLBENCH_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("CLBENCH_DATA", str(tmp_path / "data"))
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-    monkeypatch.setattr(constants, "ENDPOINT", server.url)
-    template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    use_as_hub(server.url, monkeypatch)
     return server

@@ -1,14 +1,13 @@
-"""Dropped connections, slow servers and certificates, for plain downloads and for the Hub."""
+"""Dropped connections, slow servers, proxies and certificates, for plain downloads and for the Hub."""
 
 import hashlib
 import socket
 import ssl
-import threading
 import time
-import urllib.request
 from types import SimpleNamespace
 
 import pytest
+from huggingface_hub import __version__ as hub_version
 from huggingface_hub import constants
 
 from clbench import download
@@ -16,21 +15,20 @@ from clbench.backbones.catalog import BACKBONES
 from clbench.backbones.store import hub_file
 from clbench.download import download_file
 from clbench.errors import MissingError
-from support.data_servers import self_signed, serving
+from support.data_servers import self_signed, serving, socks_proxy, use_as_hub
 
 BODY = bytes(range(251)) * 40
 CHECKSUM = hashlib.sha256(BODY).hexdigest()
 
 
 @pytest.fixture
-def flaky():
+def flaky(no_proxies):
     with serving(BODY) as server:
         yield server
 
 
 @pytest.fixture
-def secure(tmp_path, monkeypatch):
-    monkeypatch.setattr(urllib.request, "_opener", None)  # it may remember whom to trust
+def secure(no_proxies, tmp_path):
     certificate = self_signed(tmp_path)
     with serving(BODY, certificate) as server:
         server.certificate = certificate
@@ -40,8 +38,7 @@ def secure(tmp_path, monkeypatch):
 @pytest.fixture
 def from_hub(hub, monkeypatch):
     def from_hub(server):
-        monkeypatch.setattr(constants, "ENDPOINT", server.url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", server.url + "/{repo_id}/{filename}")
+        use_as_hub(server.url, monkeypatch)
         return hub_file(BACKBONES["resnet50-supervised"], "org/net", ["weights"], download=True).read_bytes()
 
     return from_hub
@@ -64,7 +61,7 @@ def test_a_dropped_connection_resumes_where_that_is_safe(checksum, version_heade
 
 @pytest.mark.parametrize("fault", ["hang up", 503])
 def test_passing_faults_are_retried(fault, flaky, tmp_path):
-    flaky.head_faults, flaky.faults = [fault], [fault, fault]
+    flaky.faults = [fault, fault]
     assert download_file(flaky.url, tmp_path / "f").read_bytes() == BODY
 
 
@@ -73,7 +70,7 @@ def test_retries_go_on_only_while_they_gain_something(flaky, tmp_path):
     assert download_file(flaky.url, tmp_path / "f").read_bytes() == BODY
 
     flaky.faults, flaky.resumes = [slice(500)] * 15, False
-    with pytest.raises(MissingError, match=r"connection closed.*again"):
+    with pytest.raises(MissingError, match=r"closed connection.*again"):
         download_file(flaky.url, tmp_path / "g")
 
 
@@ -96,8 +93,8 @@ def test_a_later_call_never_joins_two_versions_of_a_file(later, starts, flaky, t
 
 
 def test_a_stalled_transfer_is_named(flaky, tmp_path, monkeypatch):
-    monkeypatch.setattr(download, "STALL_SECONDS", 0.02)
-    flaky.delay = 0.2
+    monkeypatch.setattr(download, "STALL_SECONDS", 0.2)
+    flaky.faults = [slice(1000), *["stall"] * 3]
     with pytest.raises(MissingError, match="stopped answering"):
         download_file(flaky.url, tmp_path / "f")
 
@@ -112,11 +109,6 @@ def test_a_rejected_certificate_is_named_and_the_advice_works(secure, from_hub, 
     assert download_file(secure.url, tmp_path / "f").read_bytes() == BODY
 
 
-def test_the_hubs_client_has_the_last_word_on_certificates(secure, monkeypatch):
-    monkeypatch.setattr("huggingface_hub.get_session", lambda: SimpleNamespace(head=lambda *_, **__: None))
-    download.require_hub(secure.url)
-
-
 def test_a_certificate_that_only_the_hubs_client_rejects_is_named(flaky, from_hub, monkeypatch):
     def reject(*_, **__):
         raise RuntimeError("Check your connection.") from ssl.SSLCertVerificationError("expired")
@@ -126,43 +118,80 @@ def test_a_certificate_that_only_the_hubs_client_rejects_is_named(flaky, from_hu
         from_hub(flaky)
 
 
-@pytest.mark.parametrize("tls", [False, True])
-def test_a_slow_server_is_waited_for(tls, flaky, secure, tmp_path, monkeypatch):
-    monkeypatch.setattr(download, "ANSWER_SECONDS", 0.3)
-    monkeypatch.setenv("SSL_CERT_FILE", str(secure.certificate))
-    server = secure if tls else flaky
-    server.delay = 0.4
-    assert download_file(server.url, tmp_path / "f").read_bytes() == BODY
-
-
-def test_a_slow_hub_is_waited_for(flaky, from_hub, monkeypatch):
-    monkeypatch.setattr(download, "ANSWER_SECONDS", 0.3)
-    for name in ("HF_HUB_ETAG_TIMEOUT", "HF_HUB_DOWNLOAD_TIMEOUT"):
-        monkeypatch.delenv(name, raising=False)
-        monkeypatch.setattr(constants, name, 0.1)
-    flaky.delay = 0.4
+def test_a_slow_server_is_waited_for(flaky, from_hub, tmp_path, monkeypatch):
+    monkeypatch.setattr(download, "CONNECT_SECONDS", 0.2)
+    flaky.delay = 0.3
+    assert download_file(flaky.url, tmp_path / "f").read_bytes() == BODY
     assert from_hub(flaky) == BODY
 
 
+def test_the_hubs_settings_are_left_alone(flaky, from_hub, monkeypatch):
+    monkeypatch.delenv("HF_HUB_DOWNLOAD_TIMEOUT", raising=False)
+    monkeypatch.setattr(constants, "HF_HUB_DOWNLOAD_TIMEOUT", 7)
+    from_hub(flaky)
+    assert constants.HF_HUB_DOWNLOAD_TIMEOUT == 7
+
+
+@pytest.mark.skipif(hub_version.startswith("0."), reason="it resumes only in the next call")
 def test_the_hubs_client_resumes(flaky, from_hub, monkeypatch):
     monkeypatch.setattr(time, "sleep", lambda _: None)
     flaky.faults = [slice(1000)]
     assert from_hub(flaky) == BODY
 
 
-@pytest.mark.parametrize("hangs", [False, True])
-def test_offline_fails_without_patience_or_retries(hangs, tmp_path, monkeypatch):
-    over, look_ups = threading.Event(), []
+@pytest.mark.parametrize("fault", [socket.gaierror("no name server"), TimeoutError("timed out")])
+def test_offline_fails_without_retries(fault, flaky, from_hub, tmp_path, monkeypatch):
+    look_ups = []
 
-    def look_up(*_):
-        look_ups.append(over.wait(10 if hangs else 0))
-        raise socket.gaierror("no name server")
+    def look_up(*_, **__):
+        look_ups.append(1)
+        raise fault
 
     monkeypatch.setattr(socket, "getaddrinfo", look_up)
-    monkeypatch.setattr(download, "ANSWER_SECONDS", 0.3)
-    started = time.monotonic()
-    with pytest.raises(MissingError, match=r"no connection to 127\.0\.0\.1.*offline"):
-        download_file("http://127.0.0.1/f", tmp_path / "f")
-    assert time.monotonic() - started < 1.5
-    assert len(look_ups) <= 1
-    over.set()
+    for fetch in (lambda: download_file(flaky.url, tmp_path / "f"), lambda: from_hub(flaky)):
+        with pytest.raises(MissingError, match=r"no answer from \S*127\.0\.0\.1.*offline"):
+            fetch()
+    assert len(look_ups) == 2
+
+
+def test_a_connection_that_is_never_made_is_given_up_soon(silent_url, tmp_path, monkeypatch):
+    monkeypatch.setattr(download, "CONNECT_SECONDS", 0.2)
+    monkeypatch.setattr(download, "STALL_SECONDS", 30)
+    url, started = silent_url.replace("http:", "https:"), time.monotonic()
+    with pytest.raises(MissingError, match="no answer"):
+        download_file(url, tmp_path / "f")
+    with pytest.raises(OSError, match="no answer"):
+        download.require_hub(url)
+    assert time.monotonic() - started < 10
+
+
+@pytest.fixture
+def beyond_the_proxy(no_proxies):
+    """A server that refuses every direct connection."""
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        yield SimpleNamespace(url=f"http://127.0.0.1:{closed.getsockname()[1]}")
+
+
+@pytest.mark.parametrize("variable", ["ALL_PROXY", "all_proxy", "http_proxy"])
+def test_every_download_goes_through_the_proxy(
+    variable, beyond_the_proxy, flaky, from_hub, tmp_path, monkeypatch
+):
+    monkeypatch.setenv(variable, flaky.url)
+    assert download_file(beyond_the_proxy.url, tmp_path / "f").read_bytes() == BODY
+    assert from_hub(beyond_the_proxy) == BODY
+
+
+def test_a_socks_proxy_is_used(beyond_the_proxy, flaky, tmp_path, monkeypatch):
+    pytest.importorskip("socksio")
+    with socks_proxy(flaky) as proxy:
+        monkeypatch.setenv("ALL_PROXY", proxy)
+        assert download_file(beyond_the_proxy.url, tmp_path / "f").read_bytes() == BODY
+
+
+def test_an_unusable_proxy_is_named(beyond_the_proxy, from_hub, tmp_path, monkeypatch):
+    monkeypatch.setenv("ALL_PROXY", beyond_the_proxy.url.replace("http:", "ftp:"))
+    with pytest.raises(MissingError, match="proxy settings"):
+        download_file(beyond_the_proxy.url, tmp_path / "f")
+    with pytest.raises(MissingError, match="proxy settings"):
+        from_hub(beyond_the_proxy)

@@ -26,7 +26,7 @@ def test_simultaneous_downloads_fetch_once(server, tmp_path):
     [
         ("/gone", {}, None, "404"),
         ("/f", {}, "0" * 64, "sha256 checksum"),
-        ("/f", {"Content-Length": len(BODY) + 1}, None, "connection closed"),
+        ("/f", {"Content-Length": len(BODY) + 1}, None, "closed connection"),
         ("/f", {"Content-Type": "text/html"}, None, "web page"),
     ],
 )
@@ -45,7 +45,7 @@ def test_a_broken_download_continues(resumes, received, server, tmp_path):
     checksum = hashlib.sha256(BODY).hexdigest()
     server.files["/f"], server.extra_headers = BODY[:received], {"Content-Length": len(BODY) + 1}
     server.resumes = False
-    with pytest.raises(MissingError, match="connection closed"):
+    with pytest.raises(MissingError, match="closed connection"):
         download_file(f"{server.url}/f", tmp_path / "f", checksum=checksum)
     # Where the server can resume, fetching the start again would give zeros and fail the checksum.
     server.files["/f"] = bytes(received) + BODY[received:] if resumes else BODY
@@ -55,7 +55,7 @@ def test_a_broken_download_continues(resumes, received, server, tmp_path):
 
 def test_a_silent_server_fails_quickly(silent_url, tmp_path):
     started = time.monotonic()
-    with pytest.raises(MissingError, match="accepted the connection but did not answer"):
+    with pytest.raises(MissingError, match="no answer"):
         download_file(f"{silent_url}/f", tmp_path / "f")
     assert time.monotonic() - started < 3
 

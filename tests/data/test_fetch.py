@@ -1,10 +1,13 @@
 """Downloads, from a server on this machine and from a local folder in the Hub's form."""
 
 import hashlib
+import re
+import shutil
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -14,6 +17,7 @@ from clbench.data.hub import HubCopy
 from clbench.data.locate import locate_dataset, source_of
 from clbench.data.web import WebFile, WebFiles
 from clbench.errors import MissingError
+from clbench.files import data_root
 from support import data_layouts as layouts
 from support.data_images import labelled, loaded, put
 from support.data_layouts import content_of
@@ -23,14 +27,13 @@ ARCHIVE = "cifar-100-python.tar.gz"
 
 
 @pytest.fixture
-def server(tmp_path_factory, monkeypatch):
+def server(no_proxies, tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("served")
     layouts.packed(layouts.cifar_pickles, {ARCHIVE: ["cifar-100-python"]})(content_of("cifar100"), folder)
     monkeypatch.setattr("clbench.download.RETRY_PAUSES", (0, 0, 0))
     with serving((folder / ARCHIVE).read_bytes()) as server:
         server.file = WebFile(f"{server.url}/{ARCHIVE}", hashlib.sha256(server.content).hexdigest())
         monkeypatch.setenv("HF_ENDPOINT", server.url)
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
         for variable in ("HF_HUB_OFFLINE", "HF_DATASETS_OFFLINE"):
             monkeypatch.delenv(variable, raising=False)
         yield server
@@ -83,7 +86,7 @@ def test_a_local_copy_comes_before_the_network(server, download, tmp_path):
 @pytest.mark.parametrize("resumes", [True, False])
 def test_a_broken_download_continues(resumes, server, download, tmp_path):
     server.faults = [slice(1000), *[slice(0)] * 3]
-    with pytest.raises(MissingError, match="connection closed"):
+    with pytest.raises(MissingError, match="closed connection"):
         download("cifar100", WebFiles([server.file]))
     assert not (tmp_path / "root" / "cifar100").exists()
 
@@ -115,26 +118,61 @@ def test_the_users_folders_are_left_alone(obstacle, server, download, tmp_path):
     assert locate_dataset("cifar100", root, download=False).count("train") == 100
 
 
+@pytest.fixture
+def default_root(cache, tmp_path, monkeypatch):
+    """The data root of a user who has set no variable."""
+    for variable in ("CLBENCH_CACHE", "CLBENCH_DATA"):
+        monkeypatch.delenv(variable)
+    monkeypatch.setattr("clbench.files.user_cache_path", lambda _: cache)
+    monkeypatch.setattr("clbench.files.user_data_path", lambda _: tmp_path / "user")
+    return data_root()
+
+
+def test_data_that_was_fetched_by_hand_outlives_the_cache(default_root, cache):
+    with pytest.raises(MissingError) as failure:
+        locate_dataset("cifar100", default_root, download=False)
+    folder = re.search(rf"{re.escape(str(default_root))}.cifar100", str(failure.value))[0]
+    layouts.cifar_pickles(content_of("cifar100"), Path(folder))
+    shutil.rmtree(cache)
+    assert locate_dataset("cifar100", default_root, download=False).count("train") == 100
+
+
+def test_data_in_the_cache_is_found_unless_a_root_is_given(default_root, cache, tmp_path, caplog):
+    layouts.cifar_pickles(content_of("cifar100"), cache / "data" / "mine")
+    assert locate_dataset("cifar100", default_root, download=False).count("train") == 100
+    assert f"Move them to {default_root}" in caplog.text
+    with pytest.raises(MissingError):
+        locate_dataset("cifar100", tmp_path / "given", download=False)
+
+
+@pytest.mark.parametrize("names_a_cache", [False, True])
+def test_downloads_follow_a_cache_that_was_named(names_a_cache, default_root, cache, server, monkeypatch):
+    if names_a_cache:
+        monkeypatch.setenv("CLBENCH_CACHE", str(cache))
+    source = replace(source_of("cifar100"), remotes=[WebFiles([server.file])])
+    monkeypatch.setattr(locate, "source_of", lambda _: source)
+    locate_dataset("cifar100", default_root, download=True)
+    assert ((cache / "downloads" if names_a_cache else default_root) / "cifar100" / ARCHIVE).is_file()
+    assert locate_dataset("cifar100", default_root, download=False).count("train") == 100
+
+
 @pytest.mark.parametrize("network", ["refuses", "is silent", "is switched off"])
-def test_offline_fails_quickly_with_instructions(network, download, monkeypatch, tmp_path):
-    monkeypatch.setattr("clbench.download.ANSWER_SECONDS", 0.2)
+def test_offline_fails_quickly_with_instructions(network, no_proxies, download, monkeypatch, tmp_path):
+    monkeypatch.setattr("clbench.download.STALL_SECONDS", 0.2)
     with socket.socket() as port:
         port.bind(("127.0.0.1", 0))
         if network != "refuses":
             port.listen()
         monkeypatch.setenv("HF_HUB_OFFLINE", "1" if network == "is switched off" else "0")
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
         monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{port.getsockname()[1]}")
         started = time.monotonic()
-        with pytest.raises(
-            MissingError, match=r"(?s)(no connection|did not answer|OFFLINE is set).*rickyyyyyyy"
-        ):
+        with pytest.raises(MissingError, match=r"(?s)(no answer|OFFLINE is set).*rickyyyyyyy"):
             download("cars196", replace(source_of("cars196").remotes[0], repository=str(tmp_path)))
     assert time.monotonic() - started < 3
 
 
 def test_a_proxy_without_a_network_is_named(server, download):
-    server.head_faults = [502] * 3
+    server.faults = [502] * 4
     with pytest.raises(MissingError, match=r"proxy.*502"):
         download("cifar100", WebFiles([server.file]))
 
@@ -149,7 +187,7 @@ def test_a_rejected_certificate_is_named_for_each_remote(server, download, tmp_p
 
 
 def test_a_slow_server_is_waited_for(server, download, monkeypatch):
-    monkeypatch.setattr("clbench.download.ANSWER_SECONDS", 0.3)
+    monkeypatch.setattr("clbench.download.CONNECT_SECONDS", 0.3)
     server.delay = 0.4
     assert download("cifar100", WebFiles([server.file])).count("train") == 100
 
@@ -179,6 +217,7 @@ def test_a_dropped_connection_still_gives_the_official_split(allow_custom, image
 
 def test_another_split_is_taken_only_on_request(imagenet_r, server, cli, monkeypatch):
     monkeypatch.delenv("HF_HUB_OFFLINE")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
     server.faults = [404, 404]
     command = f"data fetch --benchmark imagenet-r-cil-10 --backbone tiny-vit --data-root {imagenet_r}"
 

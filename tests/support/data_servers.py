@@ -8,6 +8,7 @@ import threading
 import time
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from socketserver import StreamRequestHandler, ThreadingTCPServer
 
 import pytest
 
@@ -32,9 +33,11 @@ class _Handler(BaseHTTPRequestHandler):
         self.wfile.write(self._answer(self.server.faults, start if self.server.resumes else 0))
 
     def _answer(self, faults, start):
-        """A fault is "hang up", a status, or the slice of the body that gets through."""
+        """A fault is "hang up", "stall", a status, or the slice of the body that gets through."""
         fault, content = faults.pop(0) if faults else None, self.server.content
-        if fault == "hang up":
+        if fault == "stall":
+            self.rfile.read(1)  # until the client gives up
+        if fault in ("hang up", "stall"):
             return b""
         self.send_response(
             fault if isinstance(fault, int) else 416 if start >= len(content) else 206 if start else 200
@@ -66,6 +69,34 @@ def serving(content, certificate=None):
             yield server
         finally:
             server.shutdown()
+
+
+@contextmanager
+def socks_proxy(server):
+    """The address of a SOCKS5 proxy that hands every connection to `server`, whatever was asked for."""
+
+    class Handler(StreamRequestHandler):
+        def handle(self):
+            self.rfile.read(3)  # the greeting, with one way to log in
+            self.wfile.write(b"\5\0")
+            self.rfile.read(10)  # an IPv4 address and a port
+            self.wfile.write(b"\5\0\0\1" + bytes(6))
+            server.finish_request(self.request, self.client_address)
+
+    with ThreadingTCPServer(("127.0.0.1", 0), Handler) as proxy:
+        threading.Thread(target=proxy.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield f"socks5://127.0.0.1:{proxy.server_address[1]}"
+        finally:
+            proxy.shutdown()
+
+
+def use_as_hub(url, monkeypatch):
+    template = url + "/{repo_id}/resolve/{revision}/{filename}"
+    monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", url)
+    monkeypatch.setattr("huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", template)
+    # The oldest client that we allow has a copy of its own.
+    monkeypatch.setattr("huggingface_hub.file_download.HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
 
 
 def self_signed(folder):
