@@ -25,7 +25,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.request.close()
 
     def do_HEAD(self):
-        self._answer(self.server.head_faults, 0)
+        self._answer([], 0)
 
     def do_GET(self):
         start = int(self.headers.get("Range", "bytes=0-")[6:-1])
@@ -57,7 +57,7 @@ class _Handler(BaseHTTPRequestHandler):
 def serving(content, certificate=None):
     """Serve `content` at every path."""
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
-        server.content, server.starts, server.faults, server.head_faults = content, [], [], []
+        server.content, server.starts, server.faults = content, [], []
         server.delay, server.resumes, server.version_header, server.tls = 0, True, "ETag", None
         server.handle_error = lambda *_: None  # clients hang up on purpose
         if certificate:
