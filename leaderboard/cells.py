@@ -45,6 +45,16 @@ def cost_cell(entry: Entry, name: str) -> Cell:
     return Cell("at least " * is_least + (COSTS[name].text(entry) or GAP), found[0] if found else None)
 
 
+def seeds_cell(entries: Sequence[Entry]) -> Cell:
+    text = str(min(len(entry.seeds) for entry in entries))
+    text += "".join(f" ({seed} failed)" for entry in entries[:1] for seed in entry.failed_seeds)
+    return Cell(text + mixed_precision(entries))
+
+
+def mixed_precision(entries: Sequence[Entry]) -> str:
+    return " (mixed precision)" if any(len(entry.precisions) > 1 for entry in entries) else ""
+
+
 def method_cell(entry: Entry, label: str, aside: str = "") -> Cell:
     return Cell(label + f" ({aside})" * bool(aside), page=page_of("method", entry.runs[0].method))
 

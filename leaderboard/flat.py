@@ -13,7 +13,18 @@ from clbench.results.schema import Result
 
 ALL_RESULTS = "all"
 _METRICS = ("inc_acc", "learning_acc", "forgetting")
-_TEXT = ("benchmark", "backbone", "overrides", "method", "role", "seeds", "entry", "checked", "name")
+_TEXT = (
+    "benchmark",
+    "backbone",
+    "overrides",
+    "method",
+    "role",
+    "seeds",
+    "entry",
+    "checked",
+    "name",
+    "precision",
+)
 
 
 def flat_rows(results: Sequence[Result], *, per_seed: bool = False) -> list[dict[str, Any]]:
@@ -71,6 +82,7 @@ def _row(entry: Entry, role: str) -> dict[str, Any]:
         "entry": run.origin.entry,
         "checked": run.origin.trust,
         "name": run.method,
+        "precision": " ".join(entry.precisions),
         **{
             name: (found := COSTS[name].of(entry)) and round(found[0])
             for name in ("added_bytes", "prediction_flops")

@@ -1,10 +1,11 @@
 """Writes pages and the files they need, so that they work from disk with no network."""
 
 import filecmp
+import re
 import shutil
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cache
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -14,6 +15,7 @@ from typing import Any
 from filelock import FileLock
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
+from clbench.errors import InputError
 from clbench.files import atomic_path, remove_leftovers, write_text
 from clbench.leaderboard.export import FORMATS, for_file
 from clbench.leaderboard.table import Table, page_of, tables_in
@@ -24,6 +26,8 @@ _TEMPLATE_FOLDER = Path(__file__).parent / "templates"
 _ASSETS = ("style.css", "plots.js", "tables.js", "site.js")
 MANUAL = "manual/index.html"
 _LIST_OF_PAGES = ".pages"
+# By it, a site whose list was lost in copying is still known as ours.
+_SIGNATURE = re.compile(rb"<title>[^<]*clbench[^<]*</title>.*tables\.js", re.DOTALL)
 
 
 @cache
@@ -79,8 +83,8 @@ def write_pages(
     files: Mapping[str, Path] | None = None,
     repository: str = "",
 ) -> None:
-    """`files` are copied in. Only what an earlier call wrote, and this one does not, is removed."""
-    with _writing(folder) as plotly:
+    """`files` are copied in. Only what an earlier call wrote is replaced or removed."""
+    with _writing(folder, [*pages, *(files or {})]) as plotly:
         shared = {"plotly": plotly, "repository": repository, "manual": MANUAL * (folder / MANUAL).is_file()}
         for name, (template, content) in pages.items():
             _write(folder / name, template, shared, content)
@@ -88,21 +92,43 @@ def write_pages(
             if not ((folder / name).is_file() and filecmp.cmp(source, folder / name, shallow=False)):
                 with atomic_path(folder / name, durable=False) as temporary:
                     shutil.copyfile(source, temporary)
-        written = [*pages, *(files or {})]
-        with suppress(OSError, ValueError):
-            stale = set((folder / _LIST_OF_PAGES).read_text(encoding="utf-8").split()) - set(written)
-            for path in [*folder.glob("*.html"), *folder.glob("files/*")]:
-                if path.relative_to(folder).as_posix() in stale:
-                    path.unlink()
-        write_text(folder / _LIST_OF_PAGES, "\n".join(written), durable=False)
+
+
+def require_own(folder: Path, names: Iterable[str] = ("index.html",)) -> None:
+    """That the site would overwrite no file of the user's."""
+    ours, index = set(_written_earlier(folder)), folder / "index.html"
+    if ours:
+        ours.update(_ASSETS)
+    elif index.is_file() and _SIGNATURE.search(index.read_bytes()):
+        return
+    if foreign := [name for name in (*names, *_ASSETS) if name not in ours and (folder / name).exists()]:
+        raise InputError(
+            f"{folder / foreign[0]} is not clbench's, and the leaderboard would overwrite it. "
+            "Move it, or give --out another folder."
+        )
+
+
+def _written_earlier(folder: Path) -> list[str]:
+    try:
+        return (folder / _LIST_OF_PAGES).read_text(encoding="utf-8").split()
+    except (OSError, ValueError):
+        return []
 
 
 @contextmanager
-def _writing(folder: Path) -> Iterator[str]:
-    """One process at a time, so that any temporary file is the remains of a kill."""
+def _writing(folder: Path, site: Sequence[str] = ()) -> Iterator[str]:
+    """One process at a time, so that any temporary file is the remains of a kill. `site` is all its files."""
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / ".lock"):
         remove_leftovers(folder)
+        if site:
+            require_own(folder, site)
+            stale = set(_written_earlier(folder)) - set(site)
+            for path in [*folder.glob("*.html"), *folder.glob("files/*")]:
+                if path.relative_to(folder).as_posix() in stale:
+                    path.unlink()
+            # First, so that pages which a kill leaves behind are known as ours.
+            write_text(folder / _LIST_OF_PAGES, "\n".join(site), durable=False)
         yield _write_assets(folder)
 
 

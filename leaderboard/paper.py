@@ -142,6 +142,8 @@ def _caption(
     spread = f"Mean ± standard deviation over seeds{among}" if len(seeds) > 1 else "One run each, with seed"
     sentences = [f"Results on {_and(groups)} with {_and(backbones)}.", f"{spread} {_and(map(str, seeds))}."]
     sentences += ["Scores are in percent, and the best of each column is bold."]
+    if mixed := dict.fromkeys(entry.label for entry in entries if len(entry.precisions) > 1):
+        sentences.append(f"The seeds of {_and(mixed)} ran in mixed precisions.")
     for name, ranking in groups.items():
         if (images := sum(ranking.example.test_counts)) < FEW_TEST_IMAGES:
             sentences.append(f"{name if len(groups) > 1 else 'The benchmark'} has {images} test images.")

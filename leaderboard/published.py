@@ -1,7 +1,7 @@
 """Figures from papers. They are shown beside measured ones, and never ranked with them."""
 
 import csv
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -75,19 +75,19 @@ def suite_table(name: str, benchmarks: Sequence[str], found: Sequence[Figure]) -
     return Table.of(f"published-{name}", rows, ["Row", "Backbone"], footnote=_SPREAD, meanings=meanings)
 
 
-def method_table(method: str) -> Table | None:
+def method_table(method: str, with_pages: Container[str]) -> Table | None:
     """Its figures in the main tables of the papers."""
     found = [figure for figure in figures() if figure["method"] == method]
     once = {(figure["benchmark"], figure["backbone"]): figure for figure in reversed(found)}
     rows = [
         {
-            "Benchmark": Cell(figure["benchmark"], page=page_of("benchmark", figure["benchmark"])),
+            "Benchmark": Cell(name, page=page_of("benchmark", name) if name in with_pages else ""),
             "Backbone": Cell(figure["backbone"] or GAP),
             "Accuracy": Cell(_printed(figure["accuracy"], figure["spread"])),
             "Source": Cell(f"{papers()[figure['paper']]['cite']}, Table {figure['table']}"),
             **({"Note": Cell(figure["note"])} if any(each["note"] for each in once.values()) else {}),
         }
-        for figure in reversed(once.values())
+        for (name, _), figure in reversed(once.items())
     ]
     return (
         Table.of(

@@ -13,6 +13,7 @@ from clbench.leaderboard.table import Table, page_of
 from clbench.protocol.benchmark import Benchmark
 from clbench.protocol.stream import NOT_SEEN
 from clbench.results.mistakes import read_mistakes
+from clbench.results.pretraining import is_set_aside
 from clbench.results.ranking import describe_settings, label_of
 from clbench.results.rounding import rounded
 from clbench.results.schema import Result
@@ -23,14 +24,16 @@ MAX_PAIRS = 10
 
 def has_page(run: Result) -> bool:
     folder = run.origin.folder
-    return run.status == "complete" and not run.stage and bool(folder and is_whole(folder / PREDICTIONS_FILE))
+    if run.status != "complete" or run.stage or is_set_aside(run):
+        return False
+    return bool(folder and is_whole(folder / PREDICTIONS_FILE))
 
 
 def run_link(run: Result) -> str:
     return page_of("run", run.id) * has_page(run)
 
 
-def run_page(run: Result, registered: Mapping[str, Benchmark]) -> dict[str, Any]:
+def run_page(run: Result, registered: Mapping[str, Benchmark], *, own_data: bool = False) -> dict[str, Any]:
     assert run.origin.folder is not None
     labels, predictions = read_predictions(run.origin.folder)
     tested = predictions[-1] != NOT_SEEN
@@ -77,6 +80,8 @@ def run_page(run: Result, registered: Mapping[str, Benchmark]) -> dict[str, Any]
         "mistakes": [
             (name(mistake.label), name(mistake.predicted), mistake)
             for mistake in (read_mistakes(run.origin.folder) if is_local else [])
+            # Only own images have a file's name.
+            if own_data or not mistake.file
         ],
     }
 

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,8 @@ from clbench.protocol.registry import Suite, benchmarks, suites
 from clbench.protocol.scenarios.base import SCENARIOS
 from clbench.results.gaps import Gaps
 from clbench.results.origin import Notice
-from clbench.results.pretraining import compare_strategies
+from clbench.results.pretraining import compare_strategies, superseded_probes
+from clbench.results.privacy import for_pages, without_paths
 from clbench.results.probes import summarise_probe_suites
 from clbench.results.ranking import Entry, Ranking, rank
 from clbench.results.schema import Result
@@ -32,15 +34,31 @@ Page = tuple[str, dict[str, Any]]
 
 
 class Leaderboard:
-    def __init__(self, results: Sequence[Result], metadata: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self,
+        results: Sequence[Result],
+        metadata: Mapping[str, Any] | None = None,
+        *,
+        own_data: bool = False,
+        complete: bool = True,
+    ) -> None:
+        """Only with `own_data` do pages hold the user's pictures, file names and paths.
+
+        A `complete` site also has a page for each suite, benchmark and method without results.
+        """
+        results, self._own_data = results if own_data else list(map(for_pages, results)), own_data
         self.results, self.metadata, self.registered = results, metadata or {}, benchmarks()
         self.rankings, self.comparisons = rank(results), compare_strategies(results)
+        ran, self._complete = {run.benchmark for run in results}, complete
+        self.suites = [suite for suite in suites().values() if complete or ran.intersection(suite.benchmarks)]
         self._names: Counter[str] = Counter()
         self._gaps = Gaps()
 
     def pages(self, problems: Sequence[Notice | str] = ()) -> dict[str, Page]:
         """By file name: the template, and what fills it."""
         notices = [found if isinstance(found, Notice) else Notice(found) for found in problems]
+        if not self._own_data:
+            notices = [replace(notice, text=without_paths(notice.text)) for notice in notices]
 
         def about(*names: str) -> Section:
             return {"notices": [notice.text for notice in notices if notice.subjects.intersection(names)]}
@@ -63,7 +81,8 @@ class Leaderboard:
             page = entry_page(name, metadata, own, lambda run: run_link(run) * (run.id in runs))
             pages[page_of("entry", name)] = "entry.html", page
         return pages | {
-            page_of("run", key): ("run.html", run_page(run, self.registered)) for key, run in runs.items()
+            page_of("run", key): ("run.html", run_page(run, self.registered, own_data=self._own_data))
+            for key, run in runs.items()
         }
 
     def tables(self) -> dict[str, Table]:
@@ -103,7 +122,7 @@ class Leaderboard:
     def _probes(self) -> list[Entry]:
         rows = (entry for comparison in self.comparisons for entry in comparison.probe_rows())
         # A network from random weights stands beside every stage A.
-        return list({entry.runs[0].id: entry for entry in rows}.values())
+        return [*{entry.runs[0].id: entry for entry in rows}.values(), *superseded_probes(self.results)]
 
     def _name(self, wanted: str) -> str:
         name = slug(wanted)
@@ -118,8 +137,11 @@ class Leaderboard:
         for comparison in self.comparisons:
             name = comparison.example.benchmark
             comparisons[name].append(pretraining_section(comparison, self._name(name)))
+        listed = (
+            self.registered if self._complete else (name for each in self.suites for name in each.benchmarks)
+        )
         names = dict.fromkeys(
-            [*self.registered, *rankings, *comparisons, *(entry.runs[0].benchmark for entry in self._probes)]
+            [*listed, *rankings, *comparisons, *(entry.runs[0].benchmark for entry in self._probes)]
         )
         return {name: self._benchmark(name, rankings[name], comparisons[name]) for name in names}
 
@@ -131,7 +153,7 @@ class Leaderboard:
         return {
             "name": name,
             "protocol": protocol,
-            "suites": [suite.name for suite in suites().values() if name in suite.benchmarks],
+            "suites": [suite.name for suite in self.suites if name in suite.benchmarks],
             "rankings": [ranking_section(ranking, self._name(name), self._gaps) for ranking in rankings],
             "backbones": backbone_table(rankings, self._name(f"{name}-backbones")),
             "comparisons": comparisons,
@@ -152,7 +174,7 @@ class Leaderboard:
         summaries = defaultdict(list)
         for summary in summarise_probe_suites(self.results):
             summaries[summary.suite].append(suite_section(summary, self._name(summary.suite)))
-        return [self._suite(suite, summaries[suite.name]) for suite in suites().values()]
+        return [self._suite(suite, summaries[suite.name]) for suite in self.suites]
 
     def _suite(self, suite: Suite, summaries: list[Section]) -> Section:
         members = [self._benchmarks[name] for name in suite.benchmarks]
@@ -186,7 +208,7 @@ class Leaderboard:
             run = entry.runs[0]
             rows[run.method].setdefault((run.origin.entry, run.id), entry)
         names = {*rows, *(run.method for run in self.results if run.status == "complete")}
-        names |= {name for name in built_in_cards() if not name.startswith("+")}
+        names |= {name for name in built_in_cards() if self._complete and not name.startswith("+")}
         return {name: self._method(name, list(rows[name].values())) for name in sorted(names)}
 
     def _rows(self) -> Iterator[Entry]:
@@ -211,7 +233,7 @@ class Leaderboard:
             "name": name,
             "card": card_of(name, list(submitted.values())),
             "has_results": bool(shown),
-            "published": published.method_table(name),
+            "published": published.method_table(name, self._benchmarks),
             "rows": [
                 row_section(row, self._name(f"{name}-on-{row.runs[0].benchmark}"), self.registered)
                 for row in rows
@@ -230,8 +252,12 @@ def write_site(
     metadata: Mapping[str, Any] | None = None,
     problems: Sequence[Notice | str] = (),
     repository: str = "",
+    *,
+    own_data: bool = False,
+    complete: bool = True,
 ) -> Path:
-    write_pages(folder, Leaderboard(results, metadata).pages(problems), published_files(results), repository)
+    pages = Leaderboard(results, metadata, own_data=own_data, complete=complete).pages(problems)
+    write_pages(folder, pages, published_files(results), repository)
     return folder / "index.html"
 
 

@@ -15,6 +15,7 @@ from clbench.leaderboard.cells import (
     checked_cell,
     cost_cell,
     method_cell,
+    seeds_cell,
 )
 from clbench.leaderboard.table import GAP, Cell, Row, Table
 from clbench.protocol.registry import built_in_benchmarks
@@ -57,9 +58,7 @@ def ranking_table(ranking: Ranking, name: str = "", gaps: Gaps | None = None) ->
             cells[f"Range on {images} images"] = Cell(as_range(entry.accuracy, images))
         cells["vs. first"] = _behind(known, [entry], first if place > 1 and not aside else [])
         cells |= {title: _metric(entry, metrics[title]) for title in others}
-        cells["Seeds"] = Cell(
-            str(len(entry.seeds)) + "".join(f" ({seed} failed)" for seed in entry.failed_seeds)
-        )
+        cells["Seeds"] = seeds_cell([entry])
         cells |= {title: cost_cell(entry, cost) for title, cost in COST_COLUMNS.items()}
         is_bound = entry.is_bound or entry is ranking.reference
         look = Row(
@@ -187,7 +186,7 @@ def standings_table(standings: Standings, name: str, gaps: Gaps | None = None) -
             "Stored images": cost_cell(
                 max(present, key=lambda entry: entry.cost("memory_images")), "memory_images"
             ),
-            "Seeds": Cell(str(min(len(entry.seeds) for entry in present))),
+            "Seeds": seeds_cell(present),
             "Checked": checked_cell(present),
         }
         is_bound = is_reference or present[0].is_bound
@@ -258,6 +257,11 @@ def _caveats(rivals: Sequence[Rival]) -> Iterator[str]:
             "The rows differ in their seeds, and class order alone can move accuracy by several points. "
             "“vs. first” uses only the seeds that two rows share, so it can differ from the gap between "
             "their accuracies."
+        )
+    if any(len(entry.precisions) > 1 for entry in entries):
+        yield (
+            "“Mixed precision” marks a row whose seeds ran partly in float32 and partly in half precision. "
+            "`--precision` makes a run use the same on every machine."
         )
     if unpinned := sorted({entry.runs[0].benchmark for entry in entries if entry.runs[0].origin.unpinned}):
         yield (

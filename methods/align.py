@@ -46,7 +46,9 @@ def normalised(logits: Tensor, task_sizes: Sequence[int], settings: Alignment) -
     """The paper divides by the norm of all logits; the authors' code by the mean of each task's norm."""
     if settings.logit_norm == "none":
         return logits
-    sizes = list(task_sizes) if settings.logit_norm == "per-task" else [logits.shape[1]]
+    # The norm of a one-class task is its logit's size, so its class could never stand out.
+    by_task = settings.logit_norm == "per-task" and min(task_sizes) > 1
+    sizes = list(task_sizes) if by_task else [logits.shape[1]]
     if len(set(sizes)) == 1:
         norms = torch.linalg.vector_norm(logits.unflatten(1, (len(sizes), -1)), dim=2)
     else:

@@ -9,7 +9,7 @@ from clbench.methods.ncm import CosineToMeans
 
 
 class APER(Method):
-    merges_classes = learns_single_classes = keeps_frozen_weights = True
+    data_parallel = merges_classes = learns_single_classes = keeps_frozen_weights = True
     needs = frozenset({Need.VIT})
     Config = AdapterRecipe
 

@@ -45,7 +45,7 @@ class SubspaceHead(nn.Module):
 
 
 class EASE(Method):
-    keeps_frozen_weights = True
+    data_parallel = learns_single_classes = keeps_frozen_weights = True
     needs = frozenset({Need.VIT})
 
     class Config(AdapterRecipe):

@@ -10,7 +10,7 @@ __all__ = ["ADAPTER_SCALE", "Adapted", "RanPAC", "RanPAC1"]
 
 
 class RanPAC(Method):
-    merges_classes = learns_single_classes = keeps_frozen_weights = True
+    data_parallel = merges_classes = learns_single_classes = keeps_frozen_weights = True
 
     class Config(AdapterRecipe):
         adapter_width: int = from_recipe(64, ge=0)

@@ -37,7 +37,7 @@ class HeadOfEachTask(nn.Module):
 
 
 class SiPrompts(Method):
-    data_parallel = merges_classes = keeps_frozen_weights = True
+    data_parallel = merges_classes = learns_single_classes = keeps_frozen_weights = True
     trains_backbone = False
     needs = frozenset({Need.VIT})
 

@@ -28,26 +28,7 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CLBENCH_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("CLBENCH_DATA", str(tmp_path_factory.mktemp("data")))
-        yield
-
-
-@pytest.fixture(scope="session", autouse=True)
-def empty_pages_rendered_once():
-    """Every run writes a site. Its pages without results would take longer than a tiny run itself."""
-    from clbench.leaderboard import pages
-
-    render, rendered = pages.render, {}
-
-    def remembering(template, content):
-        subject = content.get("suite") or content.get("benchmark") or content
-        if subject.get("is_filled", subject.get("has_results", True)):
-            return render(template, content)
-        if (key := repr(content)) not in rendered:
-            rendered[key] = render(template, content)
-        return rendered[key]
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(pages, "render", remembering)
+        patch.setenv("XDG_DATA_HOME", str(tmp_path_factory.mktemp("home")))
         yield
 
 

@@ -77,7 +77,7 @@ def analyze(
             "A method that trains on all tasks at once has no steps to follow. Give it as --joint."
         )
     for setup in plan.setups:
-        for loaded in [comparison, *plan.methods]:
+        for loaded in [comparison, *filter(setup.is_for, plan.methods)]:
             plan.add(setup, loaded, given, plan.seeds_of(setup)[0])
     plan.check()
     specs = [_with_checkpoints(spec) for spec in plan.specs]

@@ -36,12 +36,13 @@ class Export:
 
 
 def build_leaderboard(
-    folders: Folders = None, *, out: str | Path | None = None, repository: str = ""
+    folders: Folders = None, *, out: str | Path | None = None, repository: str = "", own_data: bool = False
 ) -> Site:
     """Render all results below `folders`, by default `runs` and `submissions`, into the folder `out`.
 
     `out` defaults to `site` within the first folder, or here if that holds entries. `repository` is the
-    address of the code, which every page then links to.
+    address of the code, which every page then links to. With `own_data`, pages also hold pictures, file names
+    and paths of your own images, and should not be published.
     """
     if repository and not repository.startswith(("https://", "http://")):
         raise InputError(
@@ -53,7 +54,8 @@ def build_leaderboard(
     folder = Path(out).expanduser() if out else default
     if folder.is_file():
         raise InputError(f"{folder} is a file, and the site is a folder of pages. Give --out a folder.")
-    return Site(write_site(found.results, folder, found.metadata, found.notices, repository), found.problems)
+    page = write_site(found.results, folder, found.metadata, found.notices, repository, own_data=own_data)
+    return Site(page, found.problems)
 
 
 def export_table(folders: Folders = None, *, format: str, table: str = ALL_RESULTS) -> Export:

@@ -1,5 +1,6 @@
 """`clbench.load` and `clbench.predict`."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -15,10 +16,13 @@ from clbench.models.saved import SavedModel
 from clbench.plugins.loader import MethodName
 from clbench.progress import progress_bar, show_messages
 from clbench.protocol.execution import Execution
+from clbench.results.store import RESULT_FILE, finished_run
 from clbench.runner.environment import choose_device
 from clbench.runner.hardware import choose_compute_mode, prepare_network
 
 IMAGES_IN_MEMORY = 512
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -40,13 +44,16 @@ class Predictions:
     """One for each image that could not be read."""
 
 
-def load(run: str | Path, *, device: str | None = None, method: MethodName | None = None) -> Model:
+def load(
+    run: str | Path, *, device: str | None = None, method: MethodName | None = None, trust_code: bool = False
+) -> Model:
     """The model that a run saved. For a plug-in, this runs the copy of its code in the run's folder.
 
+    Unless you have trained with that code on this machine, that needs `trust_code`.
     `method` is needed only where the run was given a class from a script or a notebook.
     """
     saved, where = SavedModel.read(run), choose_device(device)
-    loaded = saved.card.method.load(saved.folder, method)
+    loaded = saved.card.method.load(saved.folder, method, trust_code=trust_code)
     try:
         trained = saved.rebuilt(loaded.cls)
     except StateError as error:
@@ -60,14 +67,22 @@ def load(run: str | Path, *, device: str | None = None, method: MethodName | Non
 
 
 def predict(
-    run: str | Path, images: str | Path | Sequence[str | Path], *, device: str | None = None
+    run: str | Path,
+    images: str | Path | Sequence[str | Path],
+    *,
+    device: str | None = None,
+    trust_code: bool = False,
 ) -> Predictions:
     """Classify image files, and the images at any depth of folders. An unreadable one stops no other."""
     show_messages()
-    files, problems = _files([images] if isinstance(images, str | Path) else images)
+    given = [images] if isinstance(images, str | Path) else list(images)
+    # A shell pattern can match several runs.
+    if runs := [path for path in given if (Path(path).expanduser() / RESULT_FILE).is_file()]:
+        run, given = _latest_of([run, *runs]), [path for path in given if path not in runs]
+    files, problems = _files(given)
     if not files:
         raise InputError("\n".join(problems) or "Give at least one image, or a folder of images.")
-    model = load(run, device=device)
+    model = load(run, device=device, trust_code=trust_code)
     items: list[Prediction] = []
 
     def readable() -> Iterator[tuple[str, Pixels]]:
@@ -85,6 +100,19 @@ def predict(
             items += map(Prediction, batch, names, scores.tolist())
             advance(len(batch))
     return Predictions(items, problems)
+
+
+def _latest_of(runs: Sequence[str | Path]) -> Path:
+    """The one that continues the others."""
+    results = dict(map(finished_run, runs))
+    continued = {str(result.overrides.get("continues")).partition("-")[0] for result in results.values()}
+    latest = [folder for folder, result in results.items() if result.id not in continued]
+    if len(latest) != 1:
+        latest.sort(key=lambda folder: results[folder].environment.finished_at, reverse=True)
+        listed = "".join(f"\n  {folder}" for folder in latest[:10])
+        raise InputError(f"Which model is meant? Give one of these runs. The newest is first:{listed}")
+    log.info("Of the %d runs, %s is the latest.", len(results), latest[0])
+    return latest[0]
 
 
 def _files(given: Sequence[str | Path]) -> tuple[list[str], list[str]]:

@@ -15,6 +15,7 @@ from clbench.files import write_text
 from clbench.launch import local, slurm
 from clbench.launch.publishing import publish
 from clbench.leaderboard.export import as_latex
+from clbench.leaderboard.pages import require_own
 from clbench.leaderboard.paper import paper_table
 from clbench.leaderboard.table import Table, slug
 from clbench.learning import distributed
@@ -100,6 +101,7 @@ def run(request: RunRequest) -> Report:
         raise unknown_name("launcher", request.launcher, LAUNCHERS)
     launcher = LAUNCHERS[request.launcher]
     launcher.require(request)
+    require_own(request.out_folder / "site")
     if request.tensorboard:
         require_tensorboard()
     with quiet() if distributed.follows_under_torchrun() else nullcontext():

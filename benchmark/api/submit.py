@@ -14,6 +14,7 @@ from clbench.entries.pack import pack_plugin, pack_results, staging_folder
 from clbench.entries.verify import entries_in, protocol_seeds, verify_entry
 from clbench.errors import InputError, RunError, raise_together, unknown_name
 from clbench.names import listed
+from clbench.plugins.inputs import changed
 from clbench.plugins.loader import LoadedMethod, load_method
 from clbench.plugins.registry import built_in_methods, methods, versioned_name
 from clbench.progress import show_messages
@@ -46,10 +47,12 @@ def submit(
     stores: str = "",
     published: str = "",
     agreement: str = "",
+    own_data: bool = False,
 ) -> Path:
     """Pack the results in `folder` as the entry `to`/`name`, and return that. Nothing is overwritten.
 
     `method` and `benchmark` narrow what is packed. `method` also locates a plug-in that is not NAME.py here.
+    Runs on your own images, which hold their class names, are packed only with `own_data`.
     The arguments from `description` on fill a plug-in's card on the leaderboard.
     """
     show_messages()
@@ -71,7 +74,7 @@ def submit(
     }
     metadata = validated(Metadata, given | given_card, "option")
     specs = {load_method(spec).name: spec for spec in _listed(method)}
-    results = _chosen(source, list(specs), _listed(benchmark))
+    results = _chosen(source, list(specs), _listed(benchmark), own_data=own_data)
     specs = {result.method: specs.get(result.method) or _locate(result) for result in _newest_last(results)}
     loaded = {method_name: load_method(spec) for method_name, spec in specs.items()}
     results = _of_present_source(results, loaded)
@@ -86,7 +89,7 @@ def submit(
         manifest = Manifest(
             name=name,
             runs=pack_results(results, source, packed),
-            plugin=pack_plugin(loaded, specs, packed),
+            plugin=pack_plugin(loaded, specs, results.values(), packed),
             conformance={key: _conformance(specs[key], found) for key, found in loaded.items()},
         )
         (packed / layout.METADATA_FILE).write_text(metadata.as_toml(), encoding="utf-8")
@@ -106,12 +109,17 @@ def _listed(names: str | Sequence[str] | None) -> list[str]:
     return list(map(str, listed(names)))
 
 
-def _chosen(source: Path, method_names: Sequence[str], benchmark_names: Sequence[str]) -> dict[Path, Result]:
+def _chosen(
+    source: Path, method_names: Sequence[str], benchmark_names: Sequence[str], *, own_data: bool
+) -> dict[Path, Result]:
     """Those asked for, with their stage A, their probes, and the references that are not shipped."""
     if not source.is_dir():
         raise InputError(f"There is no folder {source}. Give the --out of a run.")
     stored, problems = read_results(result_files(source))
     raise_together(problems)
+    stored = {path: result for path, result in stored.items() if not result.origin.superseded}
+    if not own_data:
+        stored = _without_own_data(stored)
     complete = [result for result in stored.values() if result.status == "complete"]
     for kind, names in (("method", method_names), ("benchmark", benchmark_names)):
         for absent in set(names) - (present := {getattr(result, kind) for result in complete}):
@@ -135,6 +143,24 @@ def _chosen(source: Path, method_names: Sequence[str], benchmark_names: Sequence
     return {path: result for path, result in stored.items() if result.id in ids}
 
 
+def _without_own_data(stored: Mapping[Path, Result]) -> dict[Path, Result]:
+    registered = benchmarks()
+
+    def is_own(run: Result) -> bool:
+        # A result that does not say where its images lay can still hold private class names.
+        has_names = not all(name.isdecimal() for name in run.class_names)
+        return bool(run.own_data) or (run.id_format == 1 and has_names and run.benchmark not in registered)
+
+    own = {run.id for run in stored.values() if is_own(run)}
+    kept = {path: run for path, run in stored.items() if own.isdisjoint([run.id, run.probe_of])}
+    advice = "--own-data packs them, with their class names."
+    if stored and not kept:
+        raise InputError(f"All these runs are on your own images. {advice}")
+    if len(kept) < len(stored):
+        log.warning("Left out the runs on your own images (%d). %s", len(stored) - len(kept), advice)
+    return kept
+
+
 def _within_protocol(results: Sequence[Result]) -> set[str]:
     """The ids of each row's runs on its benchmark's first seeds. The others are listed, and stay behind."""
     rows, registered, ids = defaultdict(list), benchmarks(), set()
@@ -152,7 +178,7 @@ def _within_protocol(results: Sequence[Result]) -> set[str]:
             log.warning("Left out: %s, which failed on seed %d.", row, failed[0])
             continue
         kept = list(takewhile(by_seed.__contains__, asked))
-        ids |= {by_seed[seed].id for seed in kept}
+        ids |= {run.id for run in runs if run.seed in kept}
         if rest := ", ".join(str(seed) for seed in by_seed if seed not in kept):
             order = ", ".join(map(str, asked))
             lacking = asked[len(kept) :]
@@ -200,13 +226,17 @@ def _of_present_source(
             return versioned_name(result.method, result.versions) == versioned_name(
                 method.name, method.versions
             )
-        return result.fingerprints.method in method.fingerprints
+        is_same = result.fingerprints.method in method.fingerprints
+        return is_same and not changed(result.inputs, method.root, {})
 
     kept = {path: result for path, result in results.items() if is_present(result, loaded[result.method])}
     for stale in loaded.keys() - {result.method for result in kept.values()}:
         if loaded[stale].built_in:
             raise InputError(f"The runs of {stale} are of another version. Name it, as in --method NAME@1.")
-        raise InputError(f"{stale} has been edited since all of its runs. Run it again, or undo the edit.")
+        raise InputError(
+            f"{stale} or a file that it reads has been edited since all of its runs. Run it again, or undo "
+            "the edit."
+        )
     if len(kept) < len(results):
         log.warning(
             "Left out %d runs of a plug-in's earlier source, or of another version.", len(results) - len(kept)

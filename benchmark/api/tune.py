@@ -8,7 +8,6 @@ from typing import Any
 from clbench import files
 from clbench.api.command import command
 from clbench.errors import Problems
-from clbench.learning.method import Need
 from clbench.plugins.loader import LoadedMethod, MethodName
 from clbench.progress import show_messages
 from clbench.protocol.benchmark import Benchmark
@@ -107,7 +106,7 @@ def _subject(request: RunRequest, searched: list[str], first_tasks: int | None) 
     problems, setups = Problems(), []
     loaded = load_methods(request.method, problems)
     with problems.gathering():
-        setups = setups_of(request, any(Need.VIT in method.cls.needs for method in loaded))
+        setups = setups_of(request, loaded)
     if len(loaded) > 1 or len(setups) > 1:
         problems.append(
             "Tune one method on one benchmark at a time: give one --method, --benchmark and --backbone."

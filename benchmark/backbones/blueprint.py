@@ -4,13 +4,14 @@ import re
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from inspect import signature
-from typing import Any
+from typing import Any, Self
 from unittest.mock import patch
 
 import timm
 import torch
-from timm.layers import Conv2dSame, DropPath
+from timm.layers import Conv2dSame, DropPath, LayerNorm, SwiGLUPacked
 from timm.layers.pool2d_same import MaxPool2dSame
 from timm.models import PretrainedCfg, get_pretrained_cfg
 from torch import Tensor, nn
@@ -21,6 +22,8 @@ from clbench.backbones.tiny import TINY_IMAGE_SIZE, TINY_NETWORKS
 State = dict[str, Tensor]
 Adapter = Callable[[State, nn.Module], State]
 
+_LAYERS: dict[str, Any] = {"LayerNorm": LayerNorm, "SwiGLUPacked": SwiGLUPacked}
+
 
 @dataclass(frozen=True)
 class Blueprint:
@@ -29,6 +32,24 @@ class Blueprint:
     """Arguments of `timm.create_model`."""
     same_padding: bool = False
     """Pad as TensorFlow's SAME does."""
+
+    def as_plain(self) -> dict[str, Any]:
+        """For a saved model. A layer among the options goes by its name in `timm.layers`."""
+        options = dict(self.options)
+        for key, value in self.options.items():
+            if value in _LAYERS.values() or isinstance(value, partial):
+                names = {layer: name for name, layer in _LAYERS.items()}
+                layer, keywords = (value, {}) if value in names else (value.func, value.keywords)
+                options[key] = {"layer": names[layer], "keywords": keywords}
+        return {"timm_name": self.timm_name, "options": options, "same_padding": self.same_padding}
+
+    @classmethod
+    def from_plain(cls, plain: Mapping[str, Any]) -> Self:
+        options = {
+            key: partial(_LAYERS[value["layer"]], **value["keywords"]) if isinstance(value, dict) else value
+            for key, value in plain["options"].items()
+        }
+        return cls(plain["timm_name"], options, plain["same_padding"])
 
     @property
     def architecture(self) -> str:

@@ -33,6 +33,9 @@ def submit(
     benchmark: Annotated[
         list[str] | None, typer.Option(metavar="NAME[,...]", help="Pack only these.")
     ] = None,
+    own_data: Annotated[
+        bool, typer.Option("--own-data", help="Also pack runs on your own images, with their class names.")
+    ] = False,
 ) -> None:
     """Pack results, predictions, metadata and the plug-in as an entry, ready for a pull request."""
     authors = authors or []

@@ -35,6 +35,9 @@ def leaderboard(
     repository: Annotated[
         str, typer.Option(metavar="URL", help="The code's address, for the site to link to.")
     ] = "",
+    own_data: Annotated[
+        bool, typer.Option("--own-data", help="Show pictures, file names and paths of your own images.")
+    ] = False,
 ) -> None:
     """Render results as a site, or export a table."""
     if serve if format != "html" else table:
@@ -42,7 +45,7 @@ def leaderboard(
     if port != DEFAULT_PORT and not serve:
         log.warning("--port is not used without --serve.")
     if format == "html":
-        site = clbench.build_leaderboard(folders, out=out, repository=repository)
+        site = clbench.build_leaderboard(folders, out=out, repository=repository, own_data=own_data)
         _report(site.problems)
         print(f"Leaderboard: {site.page}")
         if serve:

@@ -127,6 +127,8 @@ Compile = Annotated[
     str, Option(metavar="auto|on|off", help="auto compiles long runs on CUDA.", rich_help_panel=_SPEED)
 ]
 
+TrustCode = Annotated[bool, Option("--trust-code", help="Run the plug-in that lies in someone else's run.")]
+
 _PAIRS = {
     "settings": "--set",
     "overrides": "--override",

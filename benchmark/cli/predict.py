@@ -19,9 +19,10 @@ def predict(
     images: Annotated[list[Path], typer.Argument(help="Image files, or folders of them.")],
     as_json: Annotated[bool, typer.Option("--json", help="An array of {image, class, score}.")] = False,
     device: options.Device = None,
+    trust_code: options.TrustCode = False,
 ) -> None:
     """Classify new images with a trained model."""
-    found = clbench.predict(run, images, device=device)
+    found = clbench.predict(run, images, device=device, trust_code=trust_code)
     if as_json:
         rows = [{"image": item.image, "class": item.class_name, "score": item.score} for item in found.items]
         print(json.dumps(rows, indent=1))

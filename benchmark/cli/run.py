@@ -24,6 +24,7 @@ def run(
     settings: options.Settings = None,
     grid: options.Grid = None,
     continue_from: options.ContinueFrom = None,
+    trust_code: options.TrustCode = False,
     save_model: options.SaveModel = None,
     overrides: options.Overrides = None,
     limit: options.Limit = None,

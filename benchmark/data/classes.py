@@ -1,6 +1,7 @@
 """Official class lists, and how the names that a copy uses map onto them."""
 
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -73,6 +74,15 @@ class ClassList:
 def some_of(names: Sequence[str], shown: int = 5) -> str:
     rest = f" and {len(names) - shown:,} more" if len(names) > shown else ""
     return ", ".join(map(repr, names[:shown])) + rest
+
+
+def meaning_of(label: str) -> str:
+    """Equal for labels that were probably meant as one: Cat and cat, 12 and 12.0, 1200 and 1,200."""
+    text = " ".join(unicodedata.normalize("NFKC", label).split())
+    if re.fullmatch(r"\d{1,3}([ ,]\d{3})+", text):
+        return re.sub(r"\D", "", text)
+    # In a set of letters, A and a are two classes.
+    return re.sub(r"^(\d+)[.,]0+$", r"\1", text.casefold() if len(text) > 1 else text)
 
 
 def _key(name: str) -> str:

@@ -8,6 +8,7 @@ from types import MappingProxyType
 from typing import Literal, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from clbench.data.catalog import DATASETS, KNOWN_IMAGES
 from clbench.data.depth import Whites, survey, white_levels
@@ -106,7 +107,17 @@ class Dataset:
     @cached_property
     def whites(self) -> Whites:
         """From the training images, so that both splits are scaled alike and tuning reads no test image."""
-        return {**white_levels(survey(self.splits["train"])), **self.known_whites} if self.is_own else {}
+        found = white_levels(survey(self.splits["train"])) if self.is_own else {}
+        new = {key: level for key, level in found.items() if key[-1] not in self.known_whites}
+        return {**new, **self.known_whites}
+
+    def digests_as(self, images: ImageSet, split: SplitName, *, streamed: bool) -> NDArray[np.uint8]:
+        """Of own images, as a set that is `streamed` or not has them: of the files, or of the pixels."""
+        if streamed == self.streamed:
+            return images.digests
+        load = load_streamed if streamed else load_decoded
+        other = load(self.splits.get(split, self.splits["train"]), 1, self.name, self.whites)
+        return other.digests[np.argsort(other.rows)][images.rows]
 
     def _load(self, split: SplitName, max_side: int, title: str) -> ImageSet:
         load = load_streamed if self.streamed else load_decoded
@@ -123,7 +134,7 @@ class Dataset:
         return images
 
 
-def count_shared(train: ImageSet, test: ImageSet) -> int:
-    """Test images that are also training images, whatever their names and labels."""
-    train_digests, test_digests = (np.ascontiguousarray(part.digests).view("S32") for part in (train, test))
-    return int(np.isin(test_digests, train_digests).sum())
+def is_among(digests: NDArray[np.uint8], others: NDArray[np.uint8]) -> NDArray[np.bool_]:
+    """For each image, whether it is one of the others, whatever their names and labels."""
+    ours, theirs = (np.ascontiguousarray(part).view("S32")[:, 0] for part in (digests, others))
+    return np.isin(ours, theirs)

@@ -36,12 +36,13 @@ def decode(encoded: bytes, name: str, whites: Mapping[str, float] | None = None)
 
 
 def is_clipped(image: Image.Image, whites: Mapping[str, float]) -> bool:
-    values = deep_values(image)
-    return values is not None and bool(values.min() < 0 or values.max() > _white(image, whites))
+    values, (black, white) = deep_values(image), value_range(image.mode[0], whites)
+    return values is not None and bool(values.min() < black or values.max() > white)
 
 
-def _white(image: Image.Image, whites: Mapping[str, float]) -> float:
-    return whites.get(image.mode[0], 1 if image.mode == "F" else 65_535)
+def value_range(kind: str, whites: Mapping[str, float]) -> tuple[float, float]:
+    """The values that become black and white."""
+    return whites.get(f"black {kind}", 0), whites.get(kind, 1 if kind == "F" else 65_535)
 
 
 def as_pixels(image: Image.Image, whites: Mapping[str, float]) -> Pixels:
@@ -82,8 +83,10 @@ def _upright(image: Image.Image) -> Image.Image:
 def _as_rgb(image: Image.Image, whites: Mapping[str, float]) -> Image.Image:
     # Pillow clips deep images to 255 where they need scaling.
     if (values := deep_values(image)) is not None:
-        white = _white(image, whites)
-        image = Image.fromarray(np.round(values * (255 / white)).clip(0, 255).astype(np.uint8))
+        black, white = value_range(image.mode[0], whites)
+        image = Image.fromarray(
+            np.round((values - black) * (255 / (white - black))).clip(0, 255).astype(np.uint8)
+        )
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")

@@ -3,11 +3,10 @@
 import logging
 import os
 import re
-from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from clbench.data.classes import some_of
+from clbench.data.classes import meaning_of, some_of
 from clbench.data.dataset import Dataset, Listing, SplitName
 from clbench.data.left_out import LeftOut
 from clbench.data.own_domains import read_domains
@@ -62,9 +61,7 @@ def _dataset(path: Path, listing: Listing, known: Sequence[str]) -> Dataset:
             )
         if untested := sorted(trained - tested):
             _log.warning("In %s, there are no test images of %s.", path, some_of(untested))
-    spellings = Counter(name.casefold().strip() for name in names)
-    if twins := [name for name in names if spellings[name.casefold().strip()] > 1]:
-        _log.warning("%s are taken for different classes. If they are one, join them.", some_of(twins))
+    _require_one_spelling(path, names, len(known))
     labels = {name: label for label, name in enumerate(names)}
     domains = sorted(sorted({*listing.domain_of.values()}), key=_with_numbers_by_size)
     if len(domains) == 1:
@@ -90,6 +87,19 @@ def _dataset(path: Path, listing: Listing, known: Sequence[str]) -> Dataset:
         split_source=source,
         domains=domains,
     )
+
+
+def _require_one_spelling(path: Path, names: Sequence[str], known: int) -> None:
+    first: dict[str, int] = {}
+    for label, name in enumerate(names):
+        other = first.setdefault(meaning_of(name), label)
+        if other != label and label >= known:
+            whose = "the model's class" if other < known else "the class"
+            raise InputError(
+                f"In {path}, {name!r} is another spelling of {whose} {names[other]!r}. If they are one "
+                "class, "
+                "use one spelling. If they are two, give them names that differ in more than that."
+            )
 
 
 def _with_numbers_by_size(name: str) -> list[str | int]:

@@ -9,6 +9,7 @@ from contextlib import suppress
 from itertools import islice, zip_longest
 from pathlib import Path
 
+from clbench.data.classes import meaning_of
 from clbench.data.dataset import Listing, SplitName
 from clbench.data.folders import SPLIT_OF, is_image_name
 from clbench.data.left_out import LeftOut
@@ -66,7 +67,7 @@ def read_table(table: Path, left_out: LeftOut, *, by_domain: bool = False) -> Li
         try:
             split, file, names = _parse(header, cells, table.parent)
             for role, name in names.items():
-                if (spelling := spellings.setdefault((role, _meaning(name)), name)) != name:
+                if (spelling := spellings.setdefault((role, meaning_of(name)), name)) != name:
                     raise ValueError(f"the {role} {name!r} is also spelt {spelling!r}. Use one spelling")
             label = names["label"]
             if by_domain and (earlier := domain_of.setdefault(file, names["domain"])) != names["domain"]:
@@ -86,6 +87,12 @@ def read_table(table: Path, left_out: LeftOut, *, by_domain: bool = False) -> Li
     if "test" in parts:
         left_out["validation images, as there are test images"] += parts.get("val", ())
     held_out = parts.get("test") or parts.get("val")
+    if splitting and not held_out:
+        raise InputError(
+            f"The column {splitting[0]!r} of {table} marks every row for training, so none is left to test "
+            "on. "
+            "Mark some rows as test, or remove the column to have a fifth of each class held out."
+        )
     files: dict[SplitName, list[tuple[str, str]]] = {"train": sorted(parts["train"].items())}
     if held_out:
         files["test"] = sorted(held_out.items())
@@ -192,14 +199,6 @@ def _parse(header: list[str], cells: list[str], base: Path) -> tuple[str, str, d
     if split.lower() not in SPLIT_OF:
         raise ValueError(f"the split is {split!r}. Write train or test")
     return SPLIT_OF[split.lower()], _existing_file(base, path), names
-
-
-def _meaning(label: str) -> str:
-    """Equal for labels that were probably meant as one: Cat and cat, 12 and 12.0, 1200 and 1,200."""
-    text = unicodedata.normalize("NFKC", label).casefold()
-    if re.fullmatch(r"\d{1,3}([ ,]\d{3})+", text):
-        return re.sub(r"\D", "", text)
-    return re.sub(r"^(\d+)[.,]0+$", r"\1", text)
 
 
 def _existing_file(base: Path, path: str) -> str:

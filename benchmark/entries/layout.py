@@ -76,6 +76,8 @@ class Plugin(Record):
     """As the results have it, without add-ons."""
     attribute: str = ""
     files: list[Inside]
+    inputs: list[Inside] = Field(default_factory=list)
+    """The other files that it reads."""
     built_in_digests: dict[str, list[str]]
     """For each method that uses it, the built-in files' part of its fingerprint."""
 

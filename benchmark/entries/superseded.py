@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import PurePath
 
 from clbench.plugins.registry import built_in_versions
 from clbench.protocol.benchmark import Benchmark
@@ -18,23 +19,29 @@ def older_version(run: RunIdentity, registered: Mapping[str, Benchmark]) -> str:
     if run.is_reference and benchmark:
         versions += [("the reference", run.reference_version, benchmark.scratch_version)]
     versions += [("the harness", run.engine_version, identity.ENGINE_VERSION)]
-    return next((f"version {then} of {name}" for name, then, now in versions if then < now), "")
+    return next((f"version {then} of {name}" for name, then, now in versions if then < now), run.known_fault)
 
 
 def with_edits_marked(local: Sequence[Result], planned_at: Mapping[str, str]) -> list[Result]:
     """The run that a command asked for last shows how a plug-in, a benchmark and its images are now."""
     in_order = sorted(local, key=lambda run: planned_at.get(run.id, run.environment.finished_at))
-    latest = {identity.question_key(run): run for run in in_order}
+    # Two folders of one name are two data sets, not one that has changed.
+    latest = {(identity.question_key(run), run.own_data): run for run in in_order}
     of_method = {(identity.reference_key(run), run.method): run for run in in_order}
     references = {identity.reference_key(run): run for run in in_order if run.is_reference}
 
     def edit(run: Result) -> str:
-        now, key = latest[identity.question_key(run)], identity.reference_key(run)
+        now, key = latest[identity.question_key(run), run.own_data], identity.reference_key(run)
+        inputs = of_method[key, run.method].inputs
         unchanged = {
             "its images have changed": run.fingerprints.data == now.fingerprints.data,
             "its benchmark was edited": identity.protocol_key(run) == identity.protocol_key(now),
             "its source was edited": run.built_in
             or run.fingerprints.method == of_method[key, run.method].fingerprints.method,
+            **{
+                f"{PurePath(name).name} was changed": inputs.get(name, digest) == digest
+                for name, digest in run.inputs.items()
+            },
             "its scratch recipe was edited": not run.is_reference
             or identity.settings_key(run) == identity.settings_key(references[key]),
         }
@@ -44,4 +51,8 @@ def with_edits_marked(local: Sequence[Result], planned_at: Mapping[str, str]) ->
 
 
 def marked(run: Result, reason: str) -> Result:
-    return run.with_origin(replace(run.origin, superseded=reason)) if reason else run
+    return (
+        run.with_origin(replace(run.origin, superseded=reason))
+        if reason and not run.origin.superseded
+        else run
+    )

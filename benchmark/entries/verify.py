@@ -11,6 +11,7 @@ from clbench.entries.reruns import read_reruns
 from clbench.entries.rescore import faults_of, is_pinned, run_digest
 from clbench.entries.superseded import older_version
 from clbench.errors import InputError
+from clbench.plugins.inputs import VALUE, digest_of
 from clbench.plugins.registry import add_ons, built_in_methods
 from clbench.plugins.source import fingerprints, source_files
 from clbench.protocol.benchmark import Benchmark
@@ -156,6 +157,12 @@ def _entry_faults(
         elif _digest_or_none(present[name]) != manifest.runs[name]:
             yield f"the run {name} has changed since it was packed"
     yield from missing_seeds(results, registered)
+    packed = {digest_of(found.folder / name) for name in (manifest.plugin.inputs if manifest.plugin else ())}
+    read = {
+        (name, digest) for run in results for name, digest in run.inputs.items() if not name.startswith(VALUE)
+    }
+    for name in sorted(name for name, digest in read if digest not in packed):
+        yield f"its plug-in read {name}, which is not packed or has changed"
     for method in sorted({run.method for run in results if run.built_in != _is_built_in(run.method)}):
         yield f"the results of {method} misstate whether it is built in"
     for method, source in sorted({(result.method, result.fingerprints.method) for result in results}):

@@ -81,7 +81,7 @@ def _font_files() -> list[str]:
 
 def _rows(setup: Setup) -> Iterator[tuple[str, list[np.ndarray]]]:
     # With these statistics, the transform's output runs from 0 to 1.
-    pipeline = setup.pipeline.model_copy(update={"mean": (0.0,) * 3, "std": (1.0,) * 3})
+    pipeline = setup.framed_pipeline.model_copy(update={"mean": (0.0,) * 3, "std": (1.0,) * 3})
     transform = Transform(pipeline, torch.device("cpu"))
     for members in setup.images[0].by_class():
         label, pixels = int(members.labels[0]), members.read(range(min(EXAMPLES, len(members))))

@@ -78,7 +78,7 @@ class _Prober:
     """Probes on all classes of the benchmark, those still to come included."""
 
     def __init__(self, spec: RunSpec, device: torch.device) -> None:
-        self._stream, self._transform = spec.stream, Transform(spec.setup.pipeline, device)
+        self._stream, self._transform = spec.stream, Transform(spec.setup.framed_pipeline, device)
         train, test, split = self._stream.train, self._stream.test, self._stream.split
         self._labels, self._test_labels = (
             torch.tensor(split.arrival(s.labels), device=device) for s in (train, test)

@@ -15,4 +15,6 @@ def publish(out: Path) -> tuple[list[Result], Path]:
     found = collect([out])
     for problem in found.problems:
         log.warning("Left off the leaderboard: %s", problem)
-    return found.results, write_site(found.results, out / "site", found.metadata, found.notices)
+    return found.results, write_site(
+        found.results, out / "site", found.metadata, found.notices, complete=False
+    )

@@ -21,6 +21,13 @@ HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 
 _CONTAINERS: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "Size": torch.Size}
 _LIBRARIES = ("torch.nn.", "timm.", "clbench.")
+_OF_LAYERS = (
+    "torch.nn.functional",
+    "torch.nn.modules.",
+    "torch.nn.utils.",
+    "timm.layers.",
+    "clbench.methods.",
+)
 _PLUGIN_PREFIX = "clbench_plugin_"
 
 
@@ -54,8 +61,10 @@ class Definitions:
         found: Any = sys.modules.get(module)
         for part in path.split("."):
             found = getattr(found, "__dict__", {}).get(part)
-        is_inert = isclass(found) and issubclass(found, nn.Module | Enum)
-        return found if is_inert or (module.startswith(_LIBRARIES) and callable(found)) else None
+        if isclass(found) and issubclass(found, nn.Module | Enum):
+            return found
+        # A stranger's model must not reach other functions, as through "torch.nn.parallel:os.system".
+        return found if module.startswith(_OF_LAYERS) and callable(found) and _name(found) == name else None
 
     @cached_property
     def _own(self) -> dict[str, Any]:
@@ -173,7 +182,10 @@ class Codec:
             case "handle":
                 return self._handle(*items)
             case "method":
-                return getattr(*items)
+                method = getattr(*items)
+                if not ismethod(method) or (items[1].startswith("__") and items[1] != "__call__"):
+                    raise StateError(f"The saved state names {items[1]!r}, which is no method.")
+                return method
             case "named":
                 return self.definitions.named(*items)
         return _CONTAINERS[kind](items)

@@ -13,6 +13,8 @@ class Classifier(nn.Module):
     backbone: Backbone
     head: Any
     """A module from features to the logits of the seen classes, in order of arrival."""
+    data_parallel: ClassVar[bool] = False
+    """True promises that the loss is right on a part of a batch, for `torchrun` and `--micro-batch`."""
     keeps_frozen_weights: ClassVar[bool] = False
     """True promises that within `fit`, nothing but their own layers touches the backbone's frozen weights."""
 

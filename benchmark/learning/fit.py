@@ -57,6 +57,9 @@ def fit(
     recipe = recipe or context.method.config
     if not isinstance(recipe, Training):
         raise RunError("fit needs a recipe: derive the method's Config from clbench.Recipe, or pass one.")
+    is_divided = isinstance(task, Task) and (context.micro_batch or math.inf) < recipe.batch_size
+    if is_divided and not context.method.data_parallel:
+        raise RunError("The method has not declared `data_parallel`, so it cannot take --micro-batch.")
     groups = _trainable_groups(parameter_groups)
     call, context.fit_calls = context.fit_calls, context.fit_calls + 1
     if groups and len(task):

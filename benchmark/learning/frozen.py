@@ -98,6 +98,7 @@ class FeatureCache:
     folder: Path
     transform: Transform
     meter: Meter
+    engine_version: int
     method_key: str
     fixed_weights: str | None = None
     """The digest of a backbone that never changes, which saves hashing and measuring it again."""
@@ -168,6 +169,7 @@ class FeatureCache:
         return fingerprint(
             [
                 self.fixed_weights or digest(backbone.state_dict()),
+                self.engine_version,
                 description(backbone),
                 # Weights do not tell what a method's own layers compute.
                 self.method_key if has_own_layers(backbone) else None,
@@ -203,10 +205,11 @@ class FeatureCache:
 
 
 def _stored(path: Path | None) -> tuple[Tensor | None, float]:
-    """With the seconds that they took. Older files hold the features alone."""
+    """With the seconds that they took."""
     with suppress(OSError, SafetensorError, KeyError, ValueError):
-        saved = load_tree(path, sealed=True) if path else None
-        return (saved["features"], saved["seconds"]) if isinstance(saved, dict) else (saved, 0)
+        if path:
+            saved = load_tree(path, sealed=True)
+            return saved["features"], saved["seconds"]
     return None, 0
 
 

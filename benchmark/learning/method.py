@@ -33,8 +33,6 @@ class Method(Classifier):
     starts_from: ClassVar[str] = StartsFrom.PRETRAINED
     trains_backbone: ClassVar[bool] = True
     """False promises that the backbone never changes, which keeps it out of checkpoints."""
-    data_parallel: ClassVar[bool] = False
-    """True promises that the loss is right on a part of a batch, so that `torchrun` can share a run."""
     merges_classes: ClassVar[bool] = False
     """True promises that `learn` can add new images to a known class: see `Task.revisited`."""
     learns_single_classes: ClassVar[bool] = False

@@ -1,11 +1,12 @@
 """`model.safetensors`: all weights of a trained method, and all that it takes to build it again."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
 import torch
+from pydantic import field_serializer, field_validator
 from safetensors import SafetensorError
 from torch import Tensor
 
@@ -13,16 +14,18 @@ from clbench.backbones.blueprint import Blueprint
 from clbench.backbones.info import BackboneInfo
 from clbench.backbones.source import BackboneSource
 from clbench.errors import InputError
+from clbench.learning.memory import Memory
 from clbench.learning.method import Method
 from clbench.learning.method_state import MethodState
 from clbench.learning.passes import eval_mode
 from clbench.learning.randomness import globals_restored, seed_globals
 from clbench.learning.state import FORMAT_VERSION, StateError, load_tree, save_tree
+from clbench.models.learnt_images import LearntImages
 from clbench.models.method_code import MethodRecord
 from clbench.protocol.benchmark import Pipeline
 from clbench.protocol.settings import Settings, validated
 from clbench.results.schema import Record
-from clbench.results.store import MODEL_FILE, finished_run
+from clbench.results.store import MEMORY_FILE, MODEL_FILE, finished_run
 
 # As a share of the logits' size. It leaves room for another device's arithmetic.
 WITNESS_TOLERANCE = 0.02
@@ -43,6 +46,18 @@ class ModelCard(Record):
     weights: str
     architecture: str
     blueprint: Blueprint
+    has_memory: bool = False
+    """Whether it stores images. Those lie in a file of their own."""
+    predicts_from_memory: bool = False
+
+    @field_serializer("blueprint")
+    def _as_plain_data(self, blueprint: Blueprint) -> dict[str, Any]:
+        return blueprint.as_plain()
+
+    @field_validator("blueprint", mode="before")
+    @classmethod
+    def _from_plain_data(cls, value: Any) -> Any:
+        return Blueprint.from_plain(value) if isinstance(value, dict) else value
 
 
 @dataclass(frozen=True)
@@ -52,6 +67,7 @@ class SavedModel:
     state: dict[str, Any]
     witness: Tensor
     """Its logits for two fixed patterns, by which a rebuilt model shows that it is the same."""
+    learnt: LearntImages
 
     @classmethod
     def read(cls, run: str | Path) -> Self:
@@ -66,20 +82,60 @@ class SavedModel:
             )
         try:
             content = load_tree(file, sealed=True)
-            return cls(file, ModelCard.model_validate(content["card"]), content["state"], content["witness"])
+            learnt = LearntImages(**content.get("learnt", {"is_complete": False}))
+            model = cls(
+                file, ModelCard.model_validate(content["card"]), content["state"], content["witness"], learnt
+            )
         except (SafetensorError, KeyError, TypeError, ValueError) as error:
             raise InputError(
                 f"{file} is damaged, or is no model of clbench ({str(error)[:200]}). Copy it again, or "
                 "repeat its run's command with --save-model."
             ) from None
+        return model.with_memory() if model.card.predicts_from_memory else model
+
+    def with_memory(self) -> Self:
+        """With the images that it stores, which continuing needs."""
+        if not self.card.has_memory:
+            return self
+        path = self.path.with_name(MEMORY_FILE)
+        try:
+            content = load_tree(path, sealed=True)
+            if content["run"] != self.card.run:
+                raise ValueError("it belongs to another model")
+        except (OSError, SafetensorError, KeyError, TypeError, ValueError) as error:
+            raise InputError(
+                f"{self.card.method.name} needs the training images that it stored, and {path} cannot be "
+                f"read ({str(error)[:200]}). Copy that file from the run's folder."
+            ) from None
+        return replace(self, state=self.state | {"values": self.state["values"] | content["memories"]})
 
     @property
     def folder(self) -> Path:
         return self.path.parent
 
-    def write(self) -> None:
-        content = {"card": self.card.model_dump(), "state": self.state, "witness": self.witness}
-        save_tree(self.path, content, FORMAT_VERSION)
+    def write(self, method: Method) -> None:
+        """Raises StateError unless it can be built again. Stored images go into a file of their own."""
+        paths = (
+            path for path, part in method.named_modules(remove_duplicate=False) if isinstance(part, Memory)
+        )
+        values = self.state["values"]
+        memories = {key: values[key] for key in (f"{path}._extra_state" for path in paths) if key in values}
+        emptied = dict.fromkeys(memories, Memory(0).get_extra_state())
+        shared = replace(self, state=self.state | {"values": values | emptied})
+        card = self.card.model_copy(update={"has_memory": bool(memories)})
+        try:
+            shared.rebuilt(type(method))
+        except Exception:
+            if not memories:
+                raise
+            self.rebuilt(type(method))
+            card = card.model_copy(update={"predicts_from_memory": True})
+        if memories:
+            save_tree(
+                self.path.with_name(MEMORY_FILE), {"run": card.run, "memories": memories}, FORMAT_VERSION
+            )
+        content = {"card": card.model_dump(), "state": shared.state, "witness": self.witness}
+        save_tree(self.path, content | {"learnt": vars(self.learnt)}, FORMAT_VERSION)
 
     @property
     def backbone(self) -> BackboneSource:

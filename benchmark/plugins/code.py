@@ -1,12 +1,13 @@
 """A plug-in's files as they were when it was loaded. Each of its runs keeps a copy."""
 
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
 from clbench.files import atomic_path
+from clbench.plugins.inputs import MAX_TEXT_BYTES, path_of
 from clbench.plugins.source import syntax_digest
 from clbench.results.store import SOURCE_FOLDER
 
@@ -36,7 +37,13 @@ class Code:
         """Comments and layout do not count."""
         return {name: syntax_digest(content) for name, content in self.files.items()}
 
-    def copy_to(self, run: Path) -> None:
-        for name, content in self.files.items():
+    def copy_to(self, run: Path, inputs: Iterable[str]) -> dict[str, bytes]:
+        """With those of its inputs that are small files in its folder. Returns what it has written."""
+        root, files = Path(self.root), dict(self.files)
+        for path in (path_of(name, root) for name in inputs if self.files):
+            if path.is_relative_to(root) and path.is_file() and path.stat().st_size <= MAX_TEXT_BYTES:
+                files[path.relative_to(root).as_posix()] = path.read_bytes()
+        for name, content in files.items():
             with atomic_path(run / SOURCE_FOLDER / name) as temporary:
                 temporary.write_bytes(content)
+        return files

@@ -1,9 +1,7 @@
 """From a method's name to its class, its add-ons and the fingerprint of its source."""
 
-import logging
 import sys
-import uuid
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
@@ -13,8 +11,10 @@ from typing import Any
 
 from clbench.errors import InputError, unknown_name
 from clbench.learning.method import Method
+from clbench.plugins.classes import LiveClass
 from clbench.plugins.code import Code
 from clbench.plugins.importing import import_file
+from clbench.plugins.inputs import Inputs, watching
 from clbench.plugins.registry import (
     MethodEntry,
     add_ons,
@@ -29,8 +29,6 @@ from clbench.protocol.settings import setting_fields
 
 MethodName = str | Path | type[Method]
 
-log = logging.getLogger(__name__)
-
 
 @dataclass(frozen=True)
 class LoadedMethod:
@@ -41,6 +39,23 @@ class LoadedMethod:
     fingerprints: SourceFingerprints
     versions: dict[str, int]
     code: Code
+    inputs: Inputs = field(default_factory=dict)
+    """The files that it read as it was loaded. Of a class, the variables that it uses."""
+    given: str = ""
+    """The name or path that loaded it."""
+
+    @property
+    def root(self) -> Path:
+        return Path(self.code.root).absolute()
+
+    @property
+    def code_files(self) -> set[str]:
+        return {*map(str, self.source.own_files), *(() if self.given else LiveClass(self.cls).code_files)}
+
+    def lasting_inputs(self) -> Inputs:
+        """Without the variables that its runs change, such as a list of losses."""
+        now = self.inputs if self.given else LiveClass(self.cls).values
+        return {name: digest for name, digest in self.inputs.items() if now.get(name) == digest}
 
     @property
     def fingerprint(self) -> str:
@@ -61,19 +76,18 @@ def load_method(name: MethodName) -> LoadedMethod:
         return _from_class(name)
     base, extensions = _split_add_ons(str(name))
     entry = find_method(base)
-    cls, source = _load(entry)
+    cls, source, inputs = _load(entry)
     check_declarations(cls, entry.name)
     for extension in extensions:
-        wrap, more = _load(add_ons()[extension])
+        wrap, more, _ = _load(add_ons()[extension])
         cls, source = wrap(cls), source | more
     main = Path(entry.location) if entry.origin in ("file", "submission") else None
     code = Code.of(source.own_files, main, entry.attribute)
     loaded = _loaded(
         "+".join([entry.name, *extensions]), cls, source, code, built_in=entry.origin == "built-in"
     )
-    return (
-        replace(loaded, versions=loaded.versions | {entry.name: entry.version}) if entry.version else loaded
-    )
+    versions = loaded.versions | ({entry.name: entry.version} if entry.version else {})
+    return replace(loaded, versions=versions, inputs=inputs, given=str(name))
 
 
 def _loaded(
@@ -109,20 +123,21 @@ def _split_add_ons(name: str) -> tuple[str, list[str]]:
     return base, [*earlier, last]
 
 
-def _load(entry: MethodEntry) -> tuple[Any, Source]:
+def _load(entry: MethodEntry) -> tuple[Any, Source, Inputs]:
     source = Source()
     try:
         if entry.origin in ("file", "submission"):
             path = Path(entry.location).resolve()
             source = Source.of_plugin(path, {"": path.parent})
-            module = import_file(path)
+            with watching(set(map(str, source.own_files)), path.parent) as inputs:
+                module = import_file(path)
         else:
-            source = _source_of_module(entry)
+            source, inputs = _source_of_module(entry), {}
             module = import_module(entry.location)
     except (Exception, SystemExit) as error:
         cause = explain(error, source.own_files)
         raise InputError(f"The method {entry.name!r} cannot be loaded. {cause}") from None
-    return _pick(module, entry), source
+    return _pick(module, entry), source, inputs
 
 
 def _source_of_module(entry: MethodEntry) -> Source:
@@ -167,23 +182,18 @@ def _pick(module: ModuleType, entry: MethodEntry) -> Any:
 def _from_class(cls: type[Method]) -> LoadedMethod:
     check_declarations(cls, cls.__name__)
     name = getattr(sys.modules.get(cls.__module__), "__file__", None)
+    live = LiveClass(cls)
     # A class built inside a function can differ from call to call while its file stays the same.
     if name is None or "<locals>" in cls.__qualname__:
-        log.warning("%s has no source of its own to fingerprint, so its runs are never reused.", cls.__name__)
-        unique = uuid.uuid4().hex
-        return LoadedMethod(
-            cls.__name__,
-            cls,
-            False,
-            Source(),
-            SourceFingerprints(unique, unique),
-            {},
-            Code(module=cls.__module__),
-        )
+        source = Source(built_in_files=frozenset(live.built_in_files))
+        loaded = _loaded(cls.__name__, cls, source, Code(module=cls.__module__))
+        own = SourceFingerprints(live.fingerprint, live.fingerprint)
+        return replace(loaded, fingerprints=own, inputs=live.values)
     file = Path(name)
     if file.resolve().is_relative_to(built_in_folder()):
         code = Code(attribute=cls.__name__, module=cls.__module__)
         return _loaded(cls.__name__, cls, Source(built_in_files=frozenset({file.resolve()})), code)
     root = file.parents[min(cls.__module__.count("."), len(file.parents) - 1)]
     source = Source.of_plugin(file, {"": root})
-    return _loaded(cls.__name__, cls, source, Code.of(source.own_files, file, cls.__name__, cls.__module__))
+    code = Code.of(source.own_files, file, cls.__name__, cls.__module__)
+    return replace(_loaded(cls.__name__, cls, source, code), inputs=live.values)

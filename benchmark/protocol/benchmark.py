@@ -31,10 +31,13 @@ Share = Annotated[float, Field(gt=0, le=1)]
 
 MAX_STATISTIC = 2
 
+CROP_KEYS = {"augmentation", "min_crop_area", "train_crop", "test_crop", "keep_aspect"}
 _OF_SWEEPS = {"validation_share", "rates", "betas", "scratch_epochs"}
 _OF_ONE_DATA_SET = {"tasks", "task_sizes", "class_order", "base_classes"}
 _SHOWN_BY_A_RUN = (
-    _OF_SWEEPS | _OF_ONE_DATA_SET | {"domain_order", "sequence", "train_per_class", "test_per_class"}
+    _OF_SWEEPS
+    | _OF_ONE_DATA_SET
+    | {"domain_order", "sequence", "train_per_class", "test_per_class", "auto_crop"}
 )
 # Every other field is part of the protocol: it can be overridden, and enters the fingerprint.
 _NOT_OVERRIDABLE = (
@@ -132,6 +135,8 @@ class Benchmark(Settings):
     """Of a probe: the group whose mean it counts towards."""
     stages: Stages | None = None
     input: Pipeline = Pipeline()
+    auto_crop: bool = False
+    """Use whole images in place of the crops of `input`, unless the training images show that those help."""
     seeds: tuple[Seed, ...] = Field(default=(1993, 1996, 1997), min_length=1, max_length=MAX_SEEDS)
     backbone: str
     for_vits: str = ""
@@ -320,6 +325,8 @@ class Benchmark(Settings):
             and str(overrides["tasks"]) != str(self.tasks)
         ):
             values["task_sizes"] = None
+        if CROP_KEYS & overrides.keys() and "auto_crop" not in overrides:
+            values["auto_crop"] = False
         if "base_classes" in overrides and "task_sizes" not in overrides:
             values["task_sizes"] = None
         changed = validated(Benchmark, values, "override")

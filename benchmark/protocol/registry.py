@@ -11,14 +11,15 @@ from typing import Any
 from pydantic import ValidationError
 
 from clbench.data.catalog import DATASETS
+from clbench.data.folders import SPLIT_OF
 from clbench.errors import InputError, unknown_name
-from clbench.protocol.benchmark import Benchmark
+from clbench.protocol.benchmark import CROP_KEYS, Benchmark
 from clbench.protocol.settings import Settings, describe_invalid, setting_fields
 from clbench.toml_files import read_toml
 
 ENTRY_POINT_GROUP = "clbench.benchmarks"
 _BUILT_IN = Path(__file__).parent / "builtin"
-_OWN_DATA = "own-data"
+_OWN_DATA, _OWN_IMAGES = "own-data", "own-images"
 _NOT_INHERITED = ("name", "version", "description", "test_labels", "for_vits")
 
 log = logging.getLogger(__name__)
@@ -89,8 +90,12 @@ def find_benchmark(name: str | Path | Benchmark) -> Benchmark:
 def own_data_benchmark(path: Path, tasks: int, *, by_domain: bool = False) -> Benchmark:
     """The benchmark behind `--data PATH --tasks N`."""
     path = path.expanduser().absolute()
-    stem = re.sub(r"\W+", "-", path.resolve().stem).strip("-")[:60] or "data"
-    values = {"name": f"own-{stem}-cil-{tasks}", "dataset": str(path), "tasks": tasks, "extends": _OWN_DATA}
+    real = path.resolve()
+    name = real.stem if real.is_file() else real.name
+    if name.lower() in SPLIT_OF:
+        name = f"{real.parent.name}-{name}"
+    stem = re.sub(r"\W+", "-", name).strip("-")[:60] or "data"
+    values = {"name": f"own-{stem}-cil-{tasks}", "dataset": str(path), "tasks": tasks, "extends": _OWN_IMAGES}
     if by_domain:
         values |= {"name": f"own-{stem}-dil-{tasks}", "scenario": "domain-incremental"}
     return _validate(_inherit(values), f"--data {path} --tasks {tasks}")
@@ -143,11 +148,20 @@ def _declared(values: dict[str, Any], folder: Path, origin: str) -> Benchmark:
         values.setdefault("scratch_tried", False)
     if isinstance(values.get("task_sizes"), list | tuple):
         values.setdefault("tasks", len(values["task_sizes"]))
-    whole = _inherit({"extends": _OWN_DATA, **values})
+    whole = _inherit({"extends": _OWN_IMAGES if _names_own_images(values) else _OWN_DATA, **values})
+    crops = CROP_KEYS & given_input.keys() if isinstance(given_input := values.get("input"), dict) else None
+    if "auto_crop" not in values and (crops or whole.get("stages")):
+        whole["auto_crop"] = False
     if whole.get("authors_settings") and "recipe" in values and isinstance(whole["backbone_recipes"], list):
         # As a recipe for every backbone, the user's own wins over the published settings.
         whole["backbone_recipes"] = [{"recipe": values["recipe"]}, *whole["backbone_recipes"]]
     return _validate(whole, origin)
+
+
+def _names_own_images(values: Mapping[str, Any]) -> bool:
+    stages = values["sequence"] if isinstance(values.get("sequence"), list) else []
+    names = [part.get("dataset") for part in (values, *stages) if isinstance(part, dict)]
+    return any(isinstance(name, str) and name not in DATASETS for name in names)
 
 
 def _with_data_beside(folder: Path, values: Any, origin: str) -> Any:

@@ -1,5 +1,6 @@
 """Whether the gap between two methods is more than noise, from their predictions on the same test images."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import isfinite
@@ -53,17 +54,25 @@ def paired_gap(first: Sequence[np.ndarray], second: Sequence[np.ndarray]) -> Gap
     return mean_gap([np.subtract(first, second)], [1.0])
 
 
-def mean_gap(differences: Sequence[np.ndarray], weights: Sequence[float]) -> Gap:
-    """Over several benchmarks, each with its own test images. Each array is seeds x images."""
-    generator, parts = np.random.default_rng(0), list(zip(differences, weights, strict=True))
-    by_seed = np.mean([weight * part.mean(axis=1) for part, weight in parts], axis=0)
-    draws = np.mean([weight * _resampled(part.mean(axis=0), generator) for part, weight in parts], axis=0)
+def mean_gap(
+    differences: Sequence[np.ndarray], weights: Sequence[float], test_sets: Sequence[str] = ()
+) -> Gap:
+    """Over several benchmarks. Each array is seeds x images. Those of one test set are resampled together."""
+    alike = defaultdict(list)
+    for at, part in enumerate(differences):
+        alike[test_sets[at] if test_sets else at, part.shape].append(at)
+    generator, by_seed, draws = np.random.default_rng(0), np.zeros(len(differences[0])), np.zeros(RESAMPLES)
+    for members in alike.values():
+        own = [weights[at] for at in members]
+        part = np.average([differences[at] for at in members], axis=0, weights=own)
+        by_seed += sum(own) / len(weights) * part.mean(axis=1)
+        draws += sum(own) / len(weights) * _resampled(part.mean(axis=0), generator)
     seeds, points = len(by_seed), float(by_seed.mean())
     if seeds > 1:
         # Resampling two or three seeds would understate their spread, so it is drawn from Student's t.
         draws += generator.standard_t(seeds - 1, RESAMPLES) * stdev(by_seed) / seeds**0.5
     low, high = np.percentile(draws, [2.5, 97.5]).tolist()
-    return Gap(points, min(low, points), max(high, points), sum(part.shape[1] for part in differences), seeds)
+    return Gap(points, min(low, points), max(high, points), sum(shape[1] for _, shape in alike), seeds)
 
 
 def _resampled(by_image: np.ndarray, generator: np.random.Generator) -> np.ndarray:

@@ -70,7 +70,8 @@ class Gaps:
             return None
         differences = [self._differences(one, other, seeds) for one, other in zip(first, second, strict=True)]
         if len(known := [part for part in differences if part is not None]) == len(differences):
-            return mean_gap(known, weights)
+            runs = [entry.runs[0] for entry in first]
+            return mean_gap(known, weights, [run.test_images or run.fingerprints.data for run in runs])
         # Without predictions, only the seeds show noise.
         ours, theirs = (
             {

@@ -69,7 +69,7 @@ def shared_overrides(run: RunIdentity) -> dict[str, Any]:
 
 def code_key(run: RunIdentity) -> str:
     """Equal for runs of the same version or source of a method."""
-    return fingerprint([_source(run), _raised(run.versions), run.reference_version])
+    return fingerprint([_source(run), _raised(run.versions), run.reference_version, run.known_fault])
 
 
 def standing_key(run: Result) -> str:
@@ -79,7 +79,7 @@ def standing_key(run: Result) -> str:
 
 def method_key(run: Result) -> str:
     """Equal for one method with the settings that were asked for, from one entry or from none."""
-    source = [run.origin.entry, run.origin.shipped]
+    source = [run.origin.entry, run.origin.shipped, run.origin.superseded]
     return fingerprint([run.method, run.changed_settings, run.execution, code_key(run), source])
 
 

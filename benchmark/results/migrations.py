@@ -5,6 +5,7 @@ keeps that id, because its folder, its probes and its entry's manifest all name 
 """
 
 import json
+import re
 from collections.abc import Iterator
 from functools import cache
 from itertools import product
@@ -31,15 +32,36 @@ def migrated(result: Result) -> Result:
             "id_format": 1,
             "built_in": result.fingerprints.method[:8] in _FORMAT_1["built_in_fingerprints"],
             "fixed_order": SCENARIOS[result.scenario].by_domain or not is_seeded,
+            "known_fault": _known_fault(result),
+            "scope": _scope(result),
+            "own_data": "unknown" if result.overrides.get("data") == "own" else "",
         }
     )
+
+
+def _known_fault(run: Result) -> str:
+    """Faults that reach only some runs. Raising a version would have the sound ones trained again too."""
+    if run.config.get("align.logit_norm") == "per-task" and 1 in run.task_sizes and len(run.task_sizes) > 1:
+        return "its alignment failed on a task of one class"
+    is_plugin = run.fingerprints.method[:8] not in _FORMAT_1["built_in_fingerprints"]
+    of_first_release = "versions" not in run.model_fields_set
+    if of_first_release and is_plugin and run.config.get("backbone_lr") == 0:
+        return "it may have been scored on stale features"
+    return ""
+
+
+def _scope(result: Result) -> str:
+    counts = (re.match(r"Tested on (\d+) of its (\d+) classes", note) for note in result.notes)
+    found = next(filter(None, counts), None)
+    return f"{found[1]} of {found[2]} classes only" if found and found[1] != found[2] else ""
 
 
 def stored_id(run: RunIdentity) -> str:
     """The id in the name of its folder."""
     if run.id_format != 1:
         return run_id(run)
-    return fingerprint(decisive_fields(run) | {"fingerprints": run.fingerprints.model_dump()})[:16]
+    fields = decisive_fields(run.model_copy(update={"known_fault": ""}))
+    return fingerprint(fields | {"fingerprints": run.fingerprints.model_dump()})[:16]
 
 
 def as_begun(run: RunIdentity, benchmark: Benchmark, folders: Path) -> RunIdentity:
@@ -47,12 +69,16 @@ def as_begun(run: RunIdentity, benchmark: Benchmark, folders: Path) -> RunIdenti
     by_id = {folder.name.rpartition("-")[2]: folder for folder in folders.glob(f"seed{run.seed}-*")}
     if not by_id or run_id(run) in by_id:
         return run
+    files = {key: file for key, folder in by_id.items() if (file := folder / "result.json").is_file()}
+    finished = {key: result for key, file in files.items() if (result := _read(file))}
     # A finished run tells its own fingerprint, so it is found even if the scratch recipe was edited since.
-    results = (file for folder in by_id.values() if (file := folder / "result.json").is_file())
-    for protocol in {*format_1_protocols(benchmark), *map(_stated_protocol, results)}:
+    for protocol in {
+        *format_1_protocols(benchmark),
+        *(each.fingerprints.benchmark for each in finished.values()),
+    }:
         fingerprints = run.fingerprints.model_copy(update={"benchmark": protocol})
         earlier = run.model_copy(update={"id_format": 1, "fingerprints": fingerprints})
-        if stored_id(earlier) in by_id:
+        if (key := stored_id(earlier)) in by_id and not (key in finished and finished[key].known_fault):
             return earlier
     return run
 
@@ -73,8 +99,8 @@ def format_1_protocols(benchmark: Benchmark) -> Iterator[str]:
 
 
 @cache
-def _stated_protocol(result_file: Path) -> str:
+def _read(result_file: Path) -> Result | None:
     try:
-        return str(json.loads(result_file.read_bytes())["fingerprints"]["benchmark"])
-    except (OSError, ValueError, LookupError, TypeError, RecursionError):
-        return ""
+        return migrated(Result.model_validate_json(result_file.read_bytes()))
+    except (OSError, ValueError):
+        return None

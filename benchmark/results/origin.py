@@ -7,6 +7,8 @@ from typing import Literal
 PLUGIN_FILE = "method.py"
 """Within an entry."""
 
+RETRAINED = "its stage was trained again"
+
 Trust = Literal["self-reported", "rescored", "rerun"]
 
 

@@ -7,6 +7,7 @@ from statistics import fmean
 
 from clbench.results.identity import code_key, line_key, reference_key, settings_key
 from clbench.results.intervals import paired_difference
+from clbench.results.origin import RETRAINED
 from clbench.results.probes import ProbeScores, measurement, newest
 from clbench.results.ranking import (
     Entry,
@@ -120,6 +121,8 @@ def compare_strategies(results: Iterable[Result]) -> list[Comparison]:
     probes: dict[str, list[Result]] = defaultdict(list)
     groups: dict[str, dict[str, list[Result]]] = defaultdict(lambda: defaultdict(list))
     for run in sorted(complete, key=lambda run: not run.origin.entry):
+        if run.probe_of and is_set_aside(run):
+            continue
         if run.probe_of:
             # A local copy may stand beside an entry's.
             probes[run.probe_of] += [run] * all(run.id != other.id for other in probes[run.probe_of])
@@ -151,6 +154,20 @@ def compare_strategies(results: Iterable[Result]) -> list[Comparison]:
             found.overrides,
         ),
     )
+
+
+def is_set_aside(probe: Result) -> bool:
+    return probe.origin.superseded == RETRAINED
+
+
+def superseded_probes(results: Sequence[Result]) -> list[Entry]:
+    """Those of stages that have been trained again since."""
+    scratch = denominators([run for run in results if run.status == "complete"])
+    return [
+        Entry(f"{label_of(run)}, seed {run.seed}: {RETRAINED}", (run,), scratch.get(reference_key(run)))
+        for run in results
+        if run.status == "complete" and is_set_aside(run)
+    ]
 
 
 def _overrides(run: Result, keys: Iterable[str]) -> str:

@@ -55,6 +55,11 @@ class Entry:
         return tuple(run.seed for run in self.runs)
 
     @property
+    def precisions(self) -> list[str]:
+        """More than one if its seeds ran on machines with and without half precision."""
+        return sorted({run.environment.precision for run in self.runs})
+
+    @property
     def by_seed(self) -> dict[int, float]:
         return {run.seed: run.score for run in self.runs}
 
@@ -257,9 +262,10 @@ def _entry(row: Sequence[Result]) -> Entry | None:
 
 def label_of(run: Result, name: str = "") -> str:
     details = describe_settings(run.changed_settings | run.execution)
-    return (
-        (name or run.method) + f" ({details})" * bool(details) + " [superseded]" * bool(run.origin.superseded)
-    )
+    marks = [f"({details})"] if details else []
+    marks += [f"[{run.scope}]"] if run.scope else []
+    marks += ["[superseded]"] if run.origin.superseded else []
+    return " ".join([name or run.method, *marks])
 
 
 def local_mark(run: Result) -> str:

@@ -167,6 +167,10 @@ class RunIdentity(Record):
     task_sizes: list[NonNegativeInt] = Field(min_length=1)
     test_counts: list[Annotated[int, Field(gt=0, le=10**9)]]
     fingerprints: Fingerprints
+    variant: str = ""
+    """Tells apart the runs of one plug-in that read other files or values."""
+    known_fault: str = ""
+    """What an earlier release is known to have got wrong in it."""
     stage: Stage | None = None
     stage_names: list[str] = Field(default_factory=list)
     """Where a benchmark lists its stages: those that make up A, and then B."""
@@ -202,6 +206,14 @@ class Result(RunIdentity):
     """In order of arrival."""
     test_images: str = ""
     """Their fingerprint. Runs that share it can be compared image by image."""
+    scope: str = ""
+    """Of a continued model whose test leaves classes out: what the score covers."""
+    own_data: str = ""
+    """Of the user's own images: a hash of where they lie."""
+    request: dict[str, str] = Field(default_factory=dict)
+    """The options that gave this run its method, data and weights, as they were typed."""
+    inputs: dict[str, str] = Field(default_factory=dict)
+    """The digests of the files and values that a plug-in read."""
     notes: list[str]
     tuning: list[TuningLog]
     environment: Environment

@@ -15,12 +15,16 @@ from clbench.files import atomic_path, of_modest_size, write_text
 from clbench.results.identity import run_id
 from clbench.results.integrity import damage_in
 from clbench.results.migrations import migrated
-from clbench.results.origin import Origin
+from clbench.results.origin import RETRAINED, Origin
 from clbench.results.schema import SCHEMA_VERSION, Result
 
 RESULT_FILE = "result.json"
 PREDICTIONS_FILE = "predictions.npz"
 MODEL_FILE = "model.safetensors"
+MEMORY_FILE = "memory.safetensors"
+REPEAT_FOLDER = "repeat"
+"""Within a run: the scores of the training that gave its model, where they differ from the first."""
+SUPERSEDED_PROBES = "superseded-probes"
 MISTAKES_FILE = "mistakes.json"
 SOURCE_FOLDER = "source"
 CHECKPOINTS_FOLDER = "checkpoints"
@@ -132,7 +136,8 @@ def finished_run(run: str | Path) -> tuple[Path, Result]:
 def result_files(folder: Path) -> list[Path]:
     """Below `folder`, but not among the trials of a search, an analysis's repeats or a half-packed entry."""
     aside = [folder / "tuning" / "trials", folder / "analysis" / "runs", *folder.glob(f"{PACKING_PREFIX}*")]
-    return sorted(path for path in folder.rglob(RESULT_FILE) if not any(map(path.is_relative_to, aside)))
+    paths = {path for path in folder.rglob(RESULT_FILE) if not any(map(path.is_relative_to, aside))}
+    return sorted(paths - {path.parent / REPEAT_FOLDER / RESULT_FILE for path in paths})
 
 
 def read_results(
@@ -143,7 +148,9 @@ def read_results(
     for path in paths:
         try:
             if (result := read(path)).evaluated_on == "test":
-                results[path] = result.with_origin(Origin(folder=path.parent))
+                is_aside = result.probe_of and SUPERSEDED_PROBES in path.parts
+                reason = RETRAINED if is_aside else ""
+                results[path] = result.with_origin(Origin(folder=path.parent, superseded=reason))
         except InputError as error:
             problems.append(str(error))
     return results, problems
@@ -159,7 +166,9 @@ def without_duplicates(results: Mapping[Path, Result]) -> tuple[list[Result], li
         return result.status != "complete", result.environment.finished_at
 
     for path in sorted(results, key=precedence):
-        result, kept = results[path], first.setdefault(run_id(results[path]), path)
+        result = results[path]
+        # A superseded probe measured other weights than the one that has its id now.
+        kept = first.setdefault(str(path) if result.origin.superseded else run_id(result), path)
         # Each entry brings the references and the stage A that it needs.
         expected = result.status == "failed" or (
             result.is_shared and results[kept].origin.entry != result.origin.entry

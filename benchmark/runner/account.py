@@ -36,7 +36,7 @@ def account_of(setup: Setup, rows: int | None = MAX_ROWS) -> str:
     lines.append(
         f"The split comes from {dataset.split_source}."
         if dataset.split_source
-        else "No split was given, so a fifth of each class is held out for testing."
+        else "No test images were given, so a fifth of each class is held out for testing."
     )
     if domains:
         arrival = [domains[at] for at in setup.benchmark.domain_order or range(len(domains))]

@@ -7,6 +7,7 @@ from typing import Any
 
 from clbench.data.catalog import DATASETS
 from clbench.data.classes import some_of
+from clbench.errors import Problems
 from clbench.learning.method import Need
 from clbench.protocol.access import Sees
 from clbench.protocol.settings import Training
@@ -43,9 +44,16 @@ def _has_effect(key: str, config: Mapping[str, Any]) -> bool:
     return key in settings_in_use(config) and (other not in config or config[other] in values)
 
 
-def warn_of_single_classes(specs: Sequence[RunSpec]) -> None:
-    for line in {f"{spec.method.name}: {note}": None for spec in specs if (note := single_class_note(spec))}:
-        log.warning("%s Give each task two classes, or use a method such as ncm or slca.", line)
+def check_single_classes(specs: Sequence[RunSpec], problems: Problems) -> None:
+    """Where most tasks teach nothing, the score would be chance."""
+    noted = [(spec, note) for spec in specs if (note := single_class_note(spec))]
+    lines = {f"{spec.method.name}: {note}": spec.classes_per_task for spec, note in noted}
+    for line, sizes in lines.items():
+        line += " Give each task two classes, or use a method such as ncm or slca."
+        if sizes.count(1) > len(sizes) / 2:
+            problems.append(f"{line} A plug-in that can learn so declares `learns_single_classes = True`.")
+        else:
+            log.warning("%s", line)
 
 
 def single_class_note(spec: RunSpec) -> str:

@@ -1,5 +1,6 @@
 """`--continue-from`: a saved model learns a folder of images as its next task."""
 
+import logging
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -8,12 +9,15 @@ from typing import Any
 import torch
 
 from clbench.data.classes import some_of
+from clbench.data.dataset import SplitName
+from clbench.data.images import ImageSet
 from clbench.data.own import own_dataset
 from clbench.errors import InputError, Problems, raise_together
 from clbench.files import file_digest
 from clbench.learning.method import Need
 from clbench.learning.method_state import MethodState
 from clbench.learning.state import StateError
+from clbench.models.learnt_images import LearntImages
 from clbench.models.saved import SavedModel
 from clbench.names import listed
 from clbench.plugins.loader import LoadedMethod
@@ -37,6 +41,8 @@ _DECIDED_BY_THE_MODEL = (
     "tuned",
 )
 
+log = logging.getLogger(__name__)
+
 
 @dataclass(eq=False, kw_only=True)
 class ContinuedSetup(Setup):
@@ -52,10 +58,30 @@ class ContinuedSetup(Setup):
     def new_classes(self) -> range:
         return range(len(self.model.card.classes), len(self.dataset.class_names))
 
-    @property
+    @cached_property
     def revisited(self) -> list[str]:
-        labels = {label for _, label in self.dataset.files("train")}
+        labels = set(self.images[0].labels.tolist())
         return [name for label, name in enumerate(self.model.card.classes) if label in labels]
+
+    def _load(self, split: SplitName) -> ImageSet:
+        """Without the images that the model has trained on."""
+        images = self.dataset.load(split, self.stored_side)
+        if (learnt := self.model.learnt.among(images, self.dataset, split)).any():
+            kind = "training" if split == "train" else "test"
+            log.warning("Left out %s images that the model has trained on (%s).", kind, f"{learnt.sum():,}")
+        if learnt.all():
+            raise InputError(
+                f"The model has already trained on all {split} images of {self.dataset.location}. "
+                "Give --data new images."
+            )
+        unlearnable = sorted(set(self.new_classes) - set(images.labels[~learnt].tolist()))
+        if split == "train" and unlearnable:
+            raise InputError(
+                f"The model has learnt all images of {self._names(unlearnable)} under another class. "
+                "Give the class its earlier name, or remove it."
+            )
+        images, count = images.select(~learnt), self.per_class(split)
+        return images if count is None else images.first_per_class(count)
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,15 +113,37 @@ class ContinuedSpec(RunSpec):
         note = f"Tested on {len(tested)} of its {len(names)} classes: {some_of(kinds[0], 30)}."
         return [note + f" There were no test images of {some_of(kinds[1], 30)}." * bool(kinds[1])]
 
+    @property
+    def scope(self) -> str:
+        tested, known = set(self.stream.test.labels.tolist()), self.setup.new_classes.start
+        if min(tested) >= known:
+            return "new classes only"
+        marks = (
+            [f"{len(tested)} of {self.class_count} classes only"] if len(tested) < self.class_count else []
+        )
+        if not self.learnt_before.is_complete:
+            marks.append("may have trained on its test images")
+        return "; ".join(marks)
+
+    @property
+    def learnt_before(self) -> LearntImages:
+        return self.setup.model.learnt
+
+    @property
+    def request(self) -> dict[str, str]:
+        return self.setup.given
+
     def take_over(self, state: MethodState, device: torch.device) -> None:
         state.restore(self.setup.model.state, device)
 
 
 def continued_setup(request: RunRequest) -> tuple[LoadedMethod, ContinuedSetup]:
     raise_together(_option_problems(request))
-    model = SavedModel.read(request.continue_from or "")
+    model = SavedModel.read(request.continue_from or "").with_memory()
     card, data = model.card, Path(request.data or "").expanduser().absolute()
-    method = card.method.load(model.folder, next(iter(listed(request.method)), None))
+    method = card.method.load(
+        model.folder, next(iter(listed(request.method)), None), trust_code=request.trust_code
+    )
     if method.cls.sees != Sees.CURRENT or method.cls.needs & {Need.HISTORY, Need.BUDGET}:
         raise InputError(
             f"{method.name} cannot be continued: it trains on the earlier images too, or to a budget of "
@@ -106,6 +154,7 @@ def continued_setup(request: RunRequest) -> tuple[LoadedMethod, ContinuedSetup]:
         "scenario": "continued",
         "class_order": "natural",
         "input": card.pipeline,
+        "auto_crop": False,
         "seeds": (card.seed,),
     }
     changes |= {"name": f"{own.name.removesuffix('-cil-1')}-continued", "tried_on": (card.backbone.name,)}
@@ -119,6 +168,7 @@ def continued_setup(request: RunRequest) -> tuple[LoadedMethod, ContinuedSetup]:
         card.backbone,
         request.limit,
         model=model,
+        given={"continue_from": str(request.continue_from), "data": str(request.data)},
     )
     setup.located_backbone = model.backbone
     setup.located_data = replace(own_dataset(data, card.classes), known_whites=card.whites)

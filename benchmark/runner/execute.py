@@ -4,26 +4,36 @@ import errno
 import logging
 import time
 import traceback
-from collections.abc import Collection, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict
 from itertools import chain
 from pathlib import Path
 from signal import SIGTERM
 
+import numpy as np
 import torch
 
 from clbench.errors import DivergedError, RunError
-from clbench.files import cache_dir, remove_leftovers, write_text
+from clbench.files import cache_dir, fingerprint, remove_leftovers, write_text
 from clbench.interrupts import terminating_on
 from clbench.learning import distributed
 from clbench.learning.checkpoints import Checkpoints, drop_unless_kept
 from clbench.learning.journal import Journal
 from clbench.learning.randomness import globals_restored
+from clbench.plugins.inputs import Inputs, read_inputs, watching, write_inputs
 from clbench.plugins.registry import built_in_folder
 from clbench.results.schema import Checks, Cost, Result
 from clbench.results.status import try_to_lock
-from clbench.results.store import MODEL_FILE, RESULT_FILE, is_whole, write_result
+from clbench.results.store import (
+    MODEL_FILE,
+    REPEAT_FOLDER,
+    RESULT_FILE,
+    is_whole,
+    read_predictions,
+    write_predictions,
+    write_result,
+)
 from clbench.results.tuning import TUNING_FOLDER, logs_behind, logs_in
 from clbench.runner.advice import advise_on_batchnorm, advise_on_memory
 from clbench.runner.cautions import single_class_note
@@ -142,6 +152,7 @@ class Executor:
             closing(Journal(spec.folder, tensorboard=self.request.tensorboard)) as journal,
             globals_restored(),
             tuned_for(self.device, spec.setup.execution, threads),
+            _recording_inputs(spec),
         ):
             journal.write("start", command=self.request.command, device=str(self.device), threads=threads)
             if distributed.is_main() and spec.failed_since(""):
@@ -170,12 +181,7 @@ class Executor:
                 spec.method.name,
             )
         result = self._result(run, checks, None)
-        if distributed.is_main():
-            run.write_outputs()
-            write_keepsakes(run)
-            write_result(spec.folder, result)
-            (spec.folder / TRACEBACK_FILE).unlink(missing_ok=True)
-        return result
+        return _store(run, result) if distributed.is_main() else result
 
     def _record_failure(self, run: Run, error: Exception) -> Result:
         spec = run.spec
@@ -214,6 +220,10 @@ class Executor:
             class_names=spec.setup.dataset.label_names,
             domains=spec.setup.dataset.domains_in(identity.class_order),
             test_images=spec.stream.test.fingerprint,
+            scope=spec.scope,
+            own_data=fingerprint(spec.setup.benchmark.datasets)[:16] if spec.setup.has_own_images else "",
+            request=spec.request,
+            inputs=_lasting_inputs(spec),
             notes=[
                 str(note) for note in (*run.method.notes, *spec.notes, single_class_note(spec)) if note != ""
             ],
@@ -222,6 +232,50 @@ class Executor:
                 self.device, self.request.command, run.method.backbone.compute_mode
             ),
         )
+
+
+@contextmanager
+def _recording_inputs(spec: RunSpec) -> Iterator[None]:
+    """At once, so that a killed run does not resume with other files either."""
+    method, before = spec.method, read_inputs(spec.folder)
+
+    def record(read: Inputs) -> None:
+        if distributed.is_main():
+            write_inputs(spec.folder, before | method.inputs | read)
+
+    if method.built_in:
+        yield
+        return
+    record({})
+    with watching(method.code_files, method.root, record, ignored=[spec.out]):
+        yield
+
+
+def _lasting_inputs(spec: RunSpec) -> Inputs:
+    passing = spec.method.inputs.keys() - spec.method.lasting_inputs().keys()
+    return {name: digest for name, digest in read_inputs(spec.folder).items() if name not in passing}
+
+
+def _store(run: Run, result: Result) -> Result:
+    """Returns the result that stands. A run that is repeated for its model keeps its first."""
+    folder, first = run.spec.folder, run.spec.completed()
+    differs = first is not None and not np.array_equal(read_predictions(folder)[1], np.stack(run.predictions))
+    write_inputs(folder, result.inputs)
+    if first is None:
+        run.write_outputs()
+    write_keepsakes(run, is_repeat=differs)
+    (folder / TRACEBACK_FILE).unlink(missing_ok=True)
+    if first is not None and differs:
+        write_predictions(folder / REPEAT_FOLDER, run.stream.test.labels, np.stack(run.predictions))
+        write_result(folder / REPEAT_FOLDER, result)
+        log.warning(
+            "Trained again, it scores %.1f%%. Its first result, %.1f%%, stands; that of the saved model is "
+            "in %s.",
+            *(result.score, first.score, folder / REPEAT_FOLDER),
+        )
+        return first
+    write_result(folder, result)
+    return result
 
 
 _STATES = {"done": "already done", "to run": "starting", "to resume": "resuming", "to retry": "trying again"}

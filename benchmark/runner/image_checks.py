@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from clbench.data.classes import some_of
-from clbench.data.dataset import Dataset, SplitName, count_shared
+from clbench.data.dataset import Dataset, SplitName
+from clbench.data.decode import value_range
 from clbench.data.depth import survey
 from clbench.data.images import ImageSet
 
@@ -19,13 +20,7 @@ log = logging.getLogger(__name__)
 
 
 def warn_of_contents(dataset: Dataset, loaded: Mapping[SplitName, ImageSet]) -> None:
-    train, test = loaded["train"], loaded.get("test")
-    if test is not None and (shared := count_shared(train, test)):
-        log.warning(
-            "%d of the %d test images %s also among the training images, which inflates accuracy. "
-            "Remove the duplicates.",
-            *(shared, len(test), "is" if shared == 1 else "are"),
-        )
+    train = loaded["train"]
     for sentence in (*_in_two_classes(dataset, loaded), *_lost_in_decoding(dataset, loaded)):
         log.warning("%s", sentence)
     sample = train.read(np.unique(np.linspace(0, len(train) - 1, SAMPLED_IMAGES).astype(np.int64)))
@@ -58,14 +53,16 @@ def _lost_in_decoding(dataset: Dataset, loaded: Mapping[SplitName, ImageSet]) ->
     splits = [split for split in dataset.splits if split in loaded]
     facts = np.concatenate([survey(dataset.splits[split]) for split in splits])
     paths = [path for split in splits for path, _ in dataset.files(split)]
-    clipped = facts["lowest"] < 0
-    for kind, white in dataset.whites.items():
-        if not (of_kind := facts["kind"] == kind.encode()).any():
-            continue
-        clipped |= of_kind & (facts["highest"] > white)
-        log.info("%s grey images have more than 8 bits. The value %g becomes white.", of_kind.sum(), white)
+    clipped = np.zeros(len(facts), dtype=bool)
+    for kind in "IF":
+        if (of_kind := facts["kind"] == kind.encode()).any():
+            black, white = value_range(kind, dataset.whites)
+            clipped |= of_kind & ((facts["lowest"] < black) | (facts["highest"] > white))
+            log.info(
+                "%s grey images have more than 8 bits. The value %g becomes white.", of_kind.sum(), white
+            )
     losses = {
-        "Values below 0, or above those that the model first trained on, are clipped in": clipped,
+        "Values beyond black or white are clipped in": clipped,
         "Only the first page or frame is used of": facts["frames"] > 1,
     }
     for loss, affected in losses.items():

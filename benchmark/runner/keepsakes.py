@@ -2,13 +2,15 @@
 
 import logging
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from clbench.learning.state import StateError
-from clbench.models.method_code import MethodRecord
+from clbench.models.method_code import MethodRecord, trust
 from clbench.models.saved import ModelCard, SavedModel, witness_of
+from clbench.plugins.inputs import read_inputs
 from clbench.protocol.settings import as_plain, setting_fields
 from clbench.protocol.stream import NOT_SEEN
 from clbench.results.mistakes import MAX_EXAMPLES, Mistake, thumbnail, write_mistakes
@@ -18,12 +20,13 @@ from clbench.runner.loop import Run
 log = logging.getLogger(__name__)
 
 
-def write_keepsakes(run: Run) -> None:
+def write_keepsakes(run: Run, *, is_repeat: bool) -> None:
     spec = run.spec
     if spec.setup.evaluated_on != "test":
         return
-    spec.method.code.copy_to(spec.folder)
-    if spec.identity.kind == "incremental" and not spec.is_reference:
+    if copied := spec.method.code.copy_to(spec.folder, read_inputs(spec.folder)):
+        trust(copied)
+    if spec.identity.kind == "incremental" and not (spec.is_reference or is_repeat):
         write_mistakes(spec.folder, _mistakes(run))
     # One from an earlier attempt would not match these predictions.
     if spec.saves_model or (spec.folder / MODEL_FILE).exists():
@@ -40,24 +43,24 @@ def _save_model(run: Run) -> None:
         seed=spec.seed,
         tasks=spec.earlier_tasks + len(run.tasks),
         classes=spec.class_names,
-        pipeline=setup.pipeline,
+        pipeline=setup.framed_pipeline,
         whites=dict(setup.dataset.whites),
         precision=run.method.backbone.compute_mode.name,
-        backbone=source.info,
+        backbone=replace(source.info, address=""),
         weights=source.fingerprint,
         architecture=source.architecture,
         blueprint=source.weights.blueprint if source.weights and spec.pretrained else source.blueprint,
     )
-    witness = witness_of(run.method, setup.pipeline.size)
-    model = SavedModel(spec.folder / MODEL_FILE, card, run.state.capture(whole=True), witness)
     try:
-        model.rebuilt(spec.method.cls)
+        state, witness = run.state.capture(whole=True), witness_of(run.method, setup.pipeline.size)
+        learnt = spec.learnt_before.plus(run.stream.train)
+        SavedModel(spec.folder / MODEL_FILE, card, state, witness, learnt).write(run.method)
+    except OSError:
+        raise
     except Exception as error:  # The scores stand, whatever the method's own code raises.
         cause = str(error) if isinstance(error, StateError) else spec.method.explain(error)
         log.warning("%s: the model cannot be saved. %s `clbench check` says more.", spec.title, cause)
-        model.path.unlink(missing_ok=True)
-    else:
-        model.write()
+        (spec.folder / MODEL_FILE).unlink(missing_ok=True)
 
 
 def _mistakes(run: Run) -> list[Mistake]:

@@ -25,6 +25,7 @@ from clbench.learning.transforms import Transform
 from clbench.progress import progress_bar
 from clbench.protocol.scenarios.base import TaskSpec
 from clbench.protocol.stream import NOT_SEEN
+from clbench.results import identity
 from clbench.results.intervals import FEW_TEST_IMAGES
 from clbench.results.metrics import accuracy_by_task, scores
 from clbench.results.store import write_predictions
@@ -79,7 +80,7 @@ class Run:
         self.feature_folder, self.journal = feature_folder, journal or Journal()
         self.spec, self.device, self.checkpoints = spec, device, checkpoints
         self.stream, self.split, self.tasks = spec.stream, spec.stream.split, spec.tasks
-        self.transform = Transform(spec.setup.pipeline, device)
+        self.transform = Transform(spec.setup.framed_pipeline, device)
         self.resident_train = ResidentImages(self.stream.train, device)
         self.resident_test = ResidentImages(self.stream.test, device)
         self.shared_folder = spec.shared_training
@@ -152,12 +153,14 @@ class Run:
         self.meter = Meter()
         self._adopt(*self._build())
         self.spec.take_over(self.state, self.device)
+        method = self.spec.method
         self.features = FeatureCache(
             self.feature_folder,
             self.transform,
             self.meter,
+            identity.ENGINE_VERSION,
             fingerprint(
-                [self.spec.method.fingerprint, self.spec.method.versions, self.spec.configuration.plain()]
+                [method.fingerprint, method.versions, self.spec.configuration.plain(), method.inputs]
             ),
             None if self.method.trains_backbone else digest(self.method.backbone.state_dict()),
             self.spec.setup.execution.micro_batch,

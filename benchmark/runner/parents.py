@@ -1,6 +1,5 @@
 """A parent is the run that another starts from. These are the files by which it hands on what it learnt."""
 
-import shutil
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,7 +14,7 @@ from clbench.backbones.source import Weights
 from clbench.errors import InputError, RunError
 from clbench.learning.method import Method
 from clbench.learning.state import capture, load_tree, restore, save_tensors, save_tree
-from clbench.results.store import is_whole
+from clbench.results.store import SUPERSEDED_PROBES, is_whole
 
 BACKBONE_FILE = "backbone.safetensors"
 STATE_FILE = "state.safetensors"
@@ -34,8 +33,11 @@ class SuppliedParent:
 
 def hand_on(method: Method, folder: Path, files: Collection[str]) -> None:
     if BACKBONE_FILE in files:
-        # They measured the weights of an earlier attempt.
-        shutil.rmtree(folder / PROBES_FOLDER, ignore_errors=True)
+        if (folder / PROBES_FOLDER).exists():
+            # They measured the weights of an earlier training, which may have ended differently.
+            earlier = folder / SUPERSEDED_PROBES
+            earlier.mkdir(exist_ok=True)
+            (folder / PROBES_FOLDER).rename(earlier / str(len(list(earlier.iterdir())) + 1))
         save_tensors(folder / BACKBONE_FILE, method.backbone.net.state_dict())
     if STATE_FILE in files:
         save_tree(folder / STATE_FILE, capture(method))

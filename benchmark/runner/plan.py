@@ -8,8 +8,6 @@ from typing import Any
 import torch
 
 from clbench.errors import InputError, Problems
-from clbench.learning import distributed
-from clbench.learning.method import Need
 from clbench.plugins.loader import LoadedMethod, load_method
 from clbench.protocol.search import grid_settings
 from clbench.results.identity import reference_key
@@ -93,12 +91,12 @@ class Plan:
             if isinstance(spec, ContinuedSpec):
                 with problems.gathering():
                     require_fitting(spec)
+        cautions.check_single_classes([spec for spec in pending if spec.setup.located_data], problems)
         problems.raise_any()
         for setup in {repr(setup.benchmark): setup for setup in self.setups}.values():
             if setup.located_data and setup.dataset.is_own:
                 log.info("%s", account_of(setup))
         cautions.warn_of_untried_recipes(pending)
-        cautions.warn_of_single_classes([spec for spec in pending if spec.setup.located_data])
 
 
 def plan_runs(request: RunRequest) -> Plan:
@@ -120,15 +118,16 @@ def plan_runs(request: RunRequest) -> Plan:
         setup.requires_models = bool(request.save_model)
         # A method that lacks a key of the grid runs once for all its values.
         distinct = {
-            (method.name, repr(setup.configure(method, given))): (method, given) for method, given in asked
+            (method.name, repr(setup.configure(method, given))): (method, given)
+            for method, given in asked
+            if setup.is_for(method)
         }
         for seed in plan.seeds_of(setup):
             plan.add_all(setup, list(distinct.values()), seed)
     cautions.warn_of_unused_options(request, plan.specs)
     if request.reference:
         add_references(plan)
-    if distributed.under_torchrun():
-        preflight.check_data_parallel(plan.specs)
+    preflight.check_divided_batches(plan.specs)
     return plan
 
 
@@ -147,7 +146,7 @@ def prepare(request: RunRequest, candidates: Sequence[Mapping[str, Any]] = ()) -
         check_setting_keys(loaded, list({key: None for given in settings for key in given}), problems)
     chosen_seeds, device = None, torch.device("cpu")
     with problems.gathering():
-        setups = setups or setups_of(request, any(Need.VIT in method.cls.needs for method in loaded))
+        setups = setups or setups_of(request, loaded)
     with problems.gathering():
         chosen_seeds = parse_seeds(request.seeds)
     for setup in with_probes(setups):
@@ -166,6 +165,8 @@ def prepare(request: RunRequest, candidates: Sequence[Mapping[str, Any]] = ()) -
         if not request.remote:
             device = choose_device(request.workers[0] if request.workers else request.device)
             check_execution(request.execution, device)
+    for setup in with_probes(setups):
+        setup.device = device
     with missing.gathering():
         require_writable(request.out_folder)
     if bad_names:

@@ -9,6 +9,7 @@ import torch
 
 from clbench.backbones.locate import locate_backbone
 from clbench.errors import InputError, MissingError, Problems, unknown_name
+from clbench.learning import distributed
 from clbench.learning.frozen import Frozen
 from clbench.learning.method import Method, Need
 from clbench.learning.randomness import globals_restored
@@ -16,7 +17,7 @@ from clbench.learning.rate_sweep import RateSweep
 from clbench.plugins.loader import LoadedMethod, add_on_keys, load_method
 from clbench.plugins.registry import methods as registered_methods
 from clbench.protocol.access import Sees, StartsFrom
-from clbench.protocol.settings import Recipe, Settings, flatten, setting_fields, yielding_keys
+from clbench.protocol.settings import Recipe, Settings, Training, flatten, setting_fields, yielding_keys
 from clbench.runner.advice import BATCHNORM_ADVICE, is_lone_batchnorm
 from clbench.runner.benchmark_data import locate_data, require_suitable
 from clbench.runner.loop import build_method
@@ -110,19 +111,37 @@ def _check_stage_methods(setup: PretrainingSetup, strategies: Sequence[LoadedMet
         raise InputError("None of these strategies starts from stage A. Drop --stage-a.")
 
 
-def check_data_parallel(specs: Sequence[RunSpec]) -> None:
-    """A probe on a frozen backbone has nothing to share, so each process simply repeats it."""
-    names = {
-        spec.method.name
-        for spec in specs
-        if not (spec.method.cls.data_parallel or (spec.requires and issubclass(spec.method.cls, RateSweep)))
-    }
-    if names:
+def check_divided_batches(specs: Sequence[RunSpec]) -> None:
+    """A loss that is not written for a part of a batch would silently be another loss."""
+    undeclared = [spec for spec in specs if not spec.method.cls.data_parallel]
+    # A probe on a frozen backbone has nothing to share, so each process simply repeats it.
+    shared = [spec for spec in undeclared if not (spec.requires and issubclass(spec.method.cls, RateSweep))]
+    if shared and distributed.under_torchrun():
         raise InputError(
-            f"{', '.join(sorted(names))} cannot share one run among processes. Start clbench without "
-            "torchrun; --devices spreads whole runs over GPUs. For a plug-in, see "
-            "`data_parallel` in docs/scaling.md."
+            f"{_names(shared)} cannot share one run among processes. Start clbench without torchrun; "
+            "--devices spreads whole runs over GPUs. For a plug-in, see `data_parallel` in docs/scaling.md."
         )
+    if divided := list(filter(_has_micro_batches, undeclared)):
+        raise InputError(
+            f"{_names(divided)} cannot work through a batch in parts. Drop --micro-batch, and lower "
+            "batch_size "
+            "if memory is short. For a plug-in, see `data_parallel` in docs/scaling.md."
+        )
+
+
+def _has_micro_batches(spec: RunSpec) -> bool:
+    """Batches of cached features are never divided."""
+    size, config, method = spec.setup.execution.micro_batch, spec.config, spec.method.cls
+    return bool(
+        size
+        and isinstance(config, Training)
+        and size < config.batch_size
+        and not issubclass(method, RateSweep)
+    )
+
+
+def _names(specs: Sequence[RunSpec]) -> str:
+    return ", ".join(sorted({spec.method.name for spec in specs}))
 
 
 def check_recipe_keys(setup: Setup, methods: Sequence[LoadedMethod], problems: Problems) -> None:
@@ -166,7 +185,7 @@ def check_out_is_apart(setup: Setup, out: Path, problems: Problems) -> None:
 
 def check_needs(setups: Sequence[Setup], methods: Sequence[LoadedMethod], problems: Problems) -> None:
     for setup in setups:
-        for method in methods:
+        for method in filter(setup.is_for, methods):
             if Need.VIT in method.cls.needs and setup.located_backbone and not setup.backbone.is_vit:
                 problems.append(
                     f"{method.name} needs a vision transformer with a class token, and "

@@ -1,6 +1,7 @@
 """From a pretraining benchmark and some strategies to their graph of runs."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +39,7 @@ def pretraining_specs(
         parent: RunSpec | SuppliedParent | None = setup.supplied_stage_a if continues else None
         if continues and not setup.stage_a_name:
             own = _stage_a(setup.by_stage[0], configuration.plain(), seed, out)
+            own = replace(own, method=replace(own.method, given=method.given))
             parent = first_stages.setdefault(fingerprint(own.configuration.plain()), own)
         for budget in sorted(set(setup.stages.budgets)):
             previous = parent

@@ -58,6 +58,7 @@ class RunRequest:
     snapshot_seconds: float = SnapshotPolicy.seconds
     snapshot_steps: int | None = None
     by_domain: bool = False
+    trust_code: bool = False
 
     def __post_init__(self) -> None:
         """Files and the environment are read now, so that a job that starts days later sees the same."""

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 from clbench.backbones.catalog import describe_backbone
 from clbench.data.locate import domains_of
 from clbench.errors import InputError, Problems, unknown_name
+from clbench.learning.method import Need
 from clbench.names import listed
 from clbench.plugins.loader import LoadedMethod, MethodName, load_method
 from clbench.progress import quiet
@@ -23,23 +25,26 @@ from clbench.runner.setup import Setup
 log = logging.getLogger(__name__)
 
 
-def setups_of(request: RunRequest, needs_vit: bool = False) -> list[Setup]:
-    benchmarks = _benchmarks(request)
-    if needs_vit and not request.backbone:
-        benchmarks = list(map(_on_a_vit, benchmarks))
-    setups = [
-        _setup(request, benchmark, str(backbone))
-        for benchmark in benchmarks
-        for backbone in listed(request.backbone) or [benchmark.backbone]
-    ]
+def setups_of(request: RunRequest, methods: Sequence[LoadedMethod] = ()) -> list[Setup]:
+    setups = []
+    needing = frozenset(method.name for method in methods if Need.VIT in method.cls.needs)
+    others = frozenset(method.name for method in methods) - needing
+    for benchmark in _benchmarks(request):
+        if not (needing and benchmark.for_vits) or request.backbone:
+            backbones = listed(request.backbone) or [benchmark.backbone]
+            setups += [_setup(request, benchmark, str(backbone)) for backbone in backbones]
+            continue
+        advice = f" To compare all methods there, use --benchmark {benchmark.for_vits}." if others else ""
+        log.info(
+            "%s needs a ViT, so it runs on %s.%s", ", ".join(sorted(needing)), benchmark.for_vits, advice
+        )
+        for each, names in ((benchmark, others), (find_benchmark(benchmark.for_vits), needing)):
+            if names:
+                setups.append(replace(_setup(request, each, each.backbone), only_for=names))
     # A short name and a full one can stand for the same backbone, and suites share benchmarks.
-    return list({(repr(setup.benchmark), repr(setup.backbone_info)): setup for setup in setups}.values())
-
-
-def _on_a_vit(benchmark: Benchmark) -> Benchmark:
-    if benchmark.for_vits:
-        log.info("A method needs a ViT, so %s takes the place of %s.", benchmark.for_vits, benchmark.name)
-    return find_benchmark(benchmark.for_vits) if benchmark.for_vits else benchmark
+    return list(
+        {(repr(each.benchmark), repr(each.backbone_info), each.only_for): each for each in setups}.values()
+    )
 
 
 def _benchmarks(request: RunRequest) -> list[Benchmark]:
@@ -69,6 +74,19 @@ def _benchmarks(request: RunRequest) -> list[Benchmark]:
 
 
 def _setup(request: RunRequest, benchmark: Benchmark, name: str) -> Setup:
+    setup = _new_setup(request, benchmark, name)
+    files = (each for each in listed(request.benchmark) if not isinstance(each, Benchmark))
+    given = {
+        "benchmark": next((each for each in files if find_benchmark(each) == benchmark), None),
+        "backbone": name if request.backbone else None,
+        "data": request.data,
+        "stage_a": request.stage_a,
+    }
+    setup.given = {key: str(value) for key, value in given.items() if value is not None}
+    return setup
+
+
+def _new_setup(request: RunRequest, benchmark: Benchmark, name: str) -> Setup:
     if benchmark.stages is not None:
         return _pretraining(request, benchmark, benchmark.stages, name)
     if request.stage_a is not None:
@@ -104,7 +122,13 @@ def _pretraining(request: RunRequest, benchmark: Benchmark, stages: Stages, name
     if request.stage_a is not None and "stage_a_epochs" in of_stages:
         raise InputError("A supplied stage A is not trained. Drop --stage-a or stage_a_epochs.")
     probes = [
-        ProbeSetup(*_probe(request, probe, stages, of_probes), name, info, request.limit)
+        ProbeSetup(
+            *_probe(request, probe, stages, of_probes),
+            name,
+            info,
+            request.limit,
+            given={"benchmark": probe, "backbone": name},
+        )
         for probe in dict.fromkeys(stages.probes)
     ]
     return PretrainingSetup(
@@ -149,7 +173,7 @@ def load_methods(names: MethodName | Sequence[MethodName], problems: Problems) -
             first = loaded.setdefault(method.name, method)
             if first.fingerprint == method.fingerprint and first.versions != method.versions:
                 raise InputError(f"{method.name} is given in two versions. Run each with its own command.")
-            if first.fingerprint != method.fingerprint:
+            if (first.fingerprint, first.inputs) != (method.fingerprint, method.inputs):
                 raise InputError(f"Two different methods are both named {method.name!r}. Rename one.")
     return list(loaded.values())
 

@@ -4,12 +4,15 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Literal
+
+import torch
 
 from clbench.backbones.info import BackboneInfo
 from clbench.backbones.locate import BackboneSource
 from clbench.data.classes import some_of
-from clbench.data.dataset import Dataset, SplitName, count_shared
+from clbench.data.dataset import Dataset, SplitName, is_among
 from clbench.data.images import ImageSet
 from clbench.errors import InputError
 from clbench.files import fingerprint
@@ -22,6 +25,7 @@ from clbench.protocol.scenarios.base import SCENARIOS, Scenario
 from clbench.protocol.settings import resolve, yielding_keys
 from clbench.protocol.splits import Split
 from clbench.protocol.stream import Stream
+from clbench.runner.framing import with_best_framing
 from clbench.runner.image_checks import warn_of_contents
 
 VALIDATION_SHARE = 0.2
@@ -44,6 +48,11 @@ class Setup:
     located_backbone: BackboneSource | None = field(default=None, repr=False)
     located_data: Dataset | None = field(default=None, repr=False)
     execution: Execution = field(default_factory=Execution)
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    given: dict[str, str] = field(default_factory=dict)
+    """The options that name its data and weights, as they were typed."""
+    only_for: frozenset[str] | None = None
+    """The methods that run on it, if not all."""
     probes: Sequence["Setup"] = ()
     models_to_save: frozenset[str] = frozenset()
     """The methods whose runs keep their models."""
@@ -77,6 +86,9 @@ class Setup:
         return self.benchmark.input.for_backbone(
             self.backbone.image_size, self.backbone.mean, self.backbone.std
         )
+
+    def is_for(self, method: LoadedMethod) -> bool:
+        return self.only_for is None or method.name in self.only_for
 
     def mark_custom(self, reason: str) -> None:
         log.warning("%s Runs on %s are marked custom.", reason, self.benchmark.name)
@@ -119,13 +131,31 @@ class Setup:
         train = self._load("train")
         if self.evaluated_on == "validation":
             self._warn_of_own_images({"train": train})
-            return train.split_off(VALIDATION_SHARE)
+            return self._apart(*train.split_off(VALIDATION_SHARE))
         test = self._load("test")
         self._warn_of_own_images({"train": train, "test": test})
-        shared = 0 if self.dataset.is_own else count_shared(train, test)
-        if shared > max(1, TOLERATED_OVERLAP * len(test)):
+        train, test = self._apart(train, test)
+        if (shared := is_among(test.digests, train.digests).sum()) > max(1, TOLERATED_OVERLAP * len(test)):
             self.mark_custom(f"{shared:,} of the {len(test):,} test images are also training images.")
         return train, test
+
+    def _apart(self, train: ImageSet, scored: ImageSet) -> tuple[ImageSet, ImageSet]:
+        """A built-in data set keeps its official test images, which published figures rest on."""
+        if self.has_own_images and (shared := is_among(scored.digests, train.digests)).any():
+            log.warning("Left out test images that are also training images (%s).", f"{shared.sum():,}")
+            return train, scored.select(~shared)
+        return train, scored
+
+    @property
+    def has_own_images(self) -> bool:
+        return any(Path(name).is_absolute() for name in self.benchmark.datasets)
+
+    @cached_property
+    def framed_pipeline(self) -> Pipeline:
+        """What the run uses. Unlike `pipeline`, it may have to look at the images."""
+        if not self.benchmark.auto_crop:
+            return self.pipeline
+        return with_best_framing(self.pipeline, self._load("train"), self.backbone, self.device)
 
     def _warn_of_own_images(self, loaded: Mapping[SplitName, ImageSet]) -> None:
         if self.dataset.is_own:
@@ -136,7 +166,11 @@ class Setup:
         train, share = self.images[0], self.benchmark.validation_share
         if not share:
             return train, None
-        return (train, self._load("val")) if "val" in self.dataset.splits else train.split_off(share)
+        return (
+            (train, self._load("val"))
+            if "val" in self.dataset.splits
+            else self._apart(*train.split_off(share))
+        )
 
     @cached_property
     def data_fingerprint(self) -> str:

@@ -10,7 +10,10 @@ import torch
 
 from clbench.backbones.model import Backbone
 from clbench.errors import InputError
+from clbench.files import fingerprint
 from clbench.learning.method_state import MethodState
+from clbench.models.learnt_images import LearntImages
+from clbench.plugins.inputs import changed, read_inputs
 from clbench.plugins.loader import LoadedMethod
 from clbench.protocol.access import Sees, StartsFrom
 from clbench.protocol.configuration import Configuration
@@ -130,6 +133,18 @@ class RunSpec:
     def notes(self) -> list[str]:
         return []
 
+    @property
+    def scope(self) -> str:
+        return ""
+
+    @property
+    def learnt_before(self) -> LearntImages:
+        return LearntImages()
+
+    @property
+    def request(self) -> dict[str, str]:
+        return self.setup.given | ({"method": self.method.given} if self.method.given else {})
+
     def take_over(self, state: MethodState, device: torch.device) -> None:
         """Bring a newly built method to where this run starts."""
 
@@ -167,6 +182,16 @@ class RunSpec:
 
     @cached_property
     def identity(self) -> RunIdentity:
+        """Where the files that its plug-in read have changed since, it is another run."""
+        identity, method = self._under_earlier_fingerprints(), self.method
+        while not method.built_in and (
+            changes := changed(read_inputs(self._folder_of(identity)), method.root, method.inputs)
+        ):
+            variant = fingerprint([identity.variant, changes])[:16]
+            identity = identity.model_copy(update={"variant": variant, "id_format": 2})
+        return identity
+
+    def _under_earlier_fingerprints(self) -> RunIdentity:
         """A plug-in keeps the fingerprint of the first release in a folder where it ran under that."""
         identity, text = self._identify(), self.method.fingerprints.text
         found = self._as_begun(identity)
@@ -208,7 +233,7 @@ class RunSpec:
             config=self.configuration.plain(),
             unhashed=unhashed_settings(self.config),
             execution=setup.execution.recorded(),
-            input=hashed_fields(setup.pipeline, "protocol"),
+            input=hashed_fields(setup.framed_pipeline, "protocol"),
             protocol=setup.benchmark.further_protocol(),
             class_order=list(split.class_order),
             fixed_order=scenario.by_domain or setup.benchmark.class_order != "seeded",

@@ -1,4 +1,5 @@
 import math
+from copy import deepcopy
 
 import numpy as np
 import pytest
@@ -111,11 +112,20 @@ def test_old_heads_do_not_move(lab):
 
 
 @pytest.mark.parametrize(
-    "setting", [{"tau": 0.05}, {"logit_norm": "paper"}, {"covariance": "diagonal"}, {"mean_shrink": 0}]
+    ("key", "value"),
+    [("tau", 0.05), ("logit_norm", "paper"), ("covariance", "diagonal"), ("mean_shrink", 0.0)],
 )
-def test_each_alignment_setting_changes_the_head(setting, lab):
-    changed = lab.trained("slca", **{f"align__{key}": value for key, value in setting.items()})
-    assert weights(changed.method.head) != weights(lab.trained("slca").method.head)
+def test_a_run_aligns_with_the_settings_that_it_was_given(key, value, lab):
+    run = lab.trained("slca", overrides={"task_sizes": [2, 2, 2]}, **{f"align__{key}": value})
+    method, heads = run.method, []
+    for settings in (Alignment(**{key: value}), Alignment()):
+        heads.append(deepcopy(method.learner.head))
+        heads[-1].assign(*heads[-1].as_linear(), [2, 2, 2])
+        align(heads[-1], method.gaussians, settings, open_task(run, 2).generator("align"))
+    assert weights(method.head) == weights(heads[0])
+    assert (
+        len(method.gaussians.factors) == 6 if key == "covariance" else weights(heads[0]) != weights(heads[1])
+    )
 
 
 @pytest.mark.parametrize("method", ["slca", "finetune", "joint", "ewc", "gdumb"])

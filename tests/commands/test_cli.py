@@ -84,7 +84,7 @@ def test_a_dry_run_prints_the_papers_plan_and_what_is_missing(cli, tmp_path):
     done = cli("run --method slca --suite class-incremental --dry-run --device cpu")
     assert (done.status, list(tmp_path.iterdir())) == (0, [])
     assert "16 runs on cpu" in done.out
-    for part in ("9 x 20 + 1 x 16", "1,000,000", "15,000,000", "align.tau=0.05", "cars196 was not found"):
+    for part in ("9 x 20 + 1 x 16", "1,000,000", "2,500,000", "align.tau=0.05", "cars196 was not found"):
         assert part in done.out
 
 

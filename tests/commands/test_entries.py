@@ -35,11 +35,11 @@ def registered(tmp_path_factory):
     """`tiny` as a built-in benchmark, with its labels pinned."""
     lab = Lab(tmp_path_factory.mktemp("author"))
     pin = labels_digest(np.repeat([0, 1, 3, 4, 6, 7], 5))
-    known = registry._built_in() | {
+    known = registry.built_in_benchmarks() | {
         "tiny": registry.find_benchmark(lab.benchmark).model_copy(update={"test_labels": pin})
     }
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(registry, "_built_in", lambda: known)
+        patch.setattr(registry, "built_in_benchmarks", lambda: known)
         lab.benchmark = "tiny"
         write(lab.folder / "helper.py", 'MARK = "imported"')
         lab.plugin = write(lab.folder / "mine.py", PLUGIN)
@@ -217,11 +217,11 @@ def test_a_pretraining_entry_packs_its_graph_and_reruns(lab, monkeypatch):
         for found in map(registry.find_benchmark, (lab.benchmark, lab.folder / "probe.toml"))
     }
     assert "unpinned" in clbench.verify(entry)[0].remarks[0]
-    known |= registry._built_in()
+    known |= registry.built_in_benchmarks()
     known["stages"] = known["stages"].model_copy(
         update={"stages": known["stages"].stages.model_copy(update={"probes": ("probe",)})}
     )
-    monkeypatch.setattr(registry, "_built_in", lambda: known)
+    monkeypatch.setattr(registry, "built_in_benchmarks", lambda: known)
     (found,) = clbench.verify(entry, rerun=True, tolerance=0, device="cpu")
     assert (found.problems, len(found.results)) == ([], 2 + 4 + 2)
     assert not list(entry.rglob("*.safetensors"))

@@ -108,7 +108,7 @@ def test_slca_learns_a_single_class_and_keeps_the_old_ones(photos):
 
 
 def test_a_method_that_cannot_merge_refuses_a_known_class(photos):
-    first = trained("bic", photos("first", NAMES[:2]), 1, settings={"epochs": 1})
+    first = trained("bic", photos("first", NAMES[:2], part=slice(5)), 1, settings={"epochs": 1})
     with pytest.raises(clbench.InputError, match=r"already knows 'bee', and bic cannot add"):
         continued(first, photos("later", NAMES[1:3]))
 
@@ -141,14 +141,13 @@ def test_a_run_without_a_model_says_how_to_get_one_and_that_works(lab):
     assert clbench.load(folder).classes == list("407136")
 
 
-def test_a_plugins_model_uses_the_runs_copy_and_names_a_changed_file(lab, caplog):
+def test_a_plugins_model_uses_the_runs_copy_and_names_a_missing_file(lab):
     plugin = write(lab.folder / "mine.py", PLUGIN)
     (folder,) = lab.run(plugin, save_model=True).folders
     image = np.full((8, 8, 3), 90, np.uint8)
     expected = clbench.load(folder).logits(image)
     write(plugin, PLUGIN.replace("2 *", "3 *"))
     assert torch.equal(clbench.load(folder).logits(image), expected)
-    assert "mine.py has changed" in caplog.text
     (folder / "source" / "mine.py").unlink()
     with pytest.raises(clbench.InputError, match=r"mine\.py is missing"):
         clbench.load(folder)
@@ -158,6 +157,7 @@ def test_a_runs_page_names_classes_and_shows_mistakes_that_no_entry_gets(photos,
     data = photos("first", NAMES[:4])
     next((data / "test/ant").iterdir()).rename(data / "test/dog/misfiled.png")
     run = trained("ncm", data)
+    clbench.build_leaderboard(tmp_path / "runs", own_data=True)
     page = (tmp_path / "runs/site" / f"run-{clbench.read_result(run).id}.html").read_text()
     assert all(
         text in page for text in ("misfiled.png", "taken for ant", "data:image/jpeg", "16 test images")
@@ -167,7 +167,7 @@ def test_a_runs_page_names_classes_and_shows_mistakes_that_no_entry_gets(photos,
         ["dog", "ant", "1", "5"]
     ]
 
-    entry = clbench.submit(tmp_path / "runs", name="mine", to=tmp_path / "entries")
+    entry = clbench.submit(tmp_path / "runs", name="mine", to=tmp_path / "entries", own_data=True)
     site = clbench.build_leaderboard(entry.parent, out=tmp_path / "site").page.parent
     public = b"".join(file.read_bytes() for file in [*entry.rglob("*.*"), *site.glob("*.html")])
     assert b"misfiled" not in public

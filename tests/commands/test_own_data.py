@@ -130,7 +130,7 @@ def test_deep_grey_images_equal_their_8_bit_copies(white, dtype, streamed, tmp_p
 def test_what_decoding_loses_is_reported(cli, tmp_path):
     for number in range(4):
         put(tmp_path / "p" / "ab"[number % 2] / f"{number}.png", encode(np.full((8, 8), number, np.uint8)))
-    put(tmp_path / "p" / "a" / "ct.tif", encode(np.full((8, 8), -900, np.int32), "TIFF"))
+    put(tmp_path / "p" / "a" / "ct.tif", encode(np.eye(8, dtype=np.int32) * -900, "TIFF"))
     pages = [Image.new("L", (8, 8), 9), Image.new("L", (8, 8), 99)]
     put(tmp_path / "p" / "b" / "stack.tif", encode(pages[0], "TIFF", save_all=True, append_images=pages[1:]))
     said = cli(f"{CHECK} p").err
@@ -173,7 +173,7 @@ def test_files_and_links_that_are_left_out_are_counted(cli, tmp_path):
     assert "files with .jp2, which clbench does not read as images (2)" in said
     assert "files with .cr2, which clbench does not read as images (1)" in said
     assert "operating system (1): 'train/cat/.d.png'" in said
-    assert "No split was given" in said
+    assert "No test images were given" in said
 
 
 def test_images_in_two_classes_are_named(cli, tmp_path):
@@ -186,10 +186,10 @@ def test_images_in_two_classes_are_named(cli, tmp_path):
     ("method", "warned"),
     [("linear", True), ("slow-learner", True), ("replay", False), ("linear-replay", False)],
 )
-def test_tasks_of_one_class_get_a_warning_and_a_note(method, warned, cli, tmp_path):
+def test_a_task_of_one_class_gets_a_warning_and_a_note(method, warned, cli, tmp_path):
     write_class_folders(tmp_path / "p", classes=4, per_class=5)
-    done = cli(f"{RUN} --method {method} --data p --tasks 4")
-    words = "4 of the 4 tasks have one class. Cross-entropy over one class is always 0"
+    done = cli(f"{RUN} --method {method} --data p --tasks 2 --override task_sizes=3,1")
+    words = "1 of the 2 tasks has one class. Cross-entropy over one class is always 0"
     notes = clbench.read_result(next(tmp_path.rglob("result.json"))).notes
     before_training = done.err.partition("starting")[0]
     assert [words in text for text in (before_training, done.out, " ".join(notes))] == [warned] * 3

@@ -128,8 +128,9 @@ def table_of(files, generator):
     columns = {
         generator.choice(["path", "File Name", "filepaths", "IMAGE"]): [f"img/{file[2]}" for file in files],
         generator.choice(["label", "Class", "labels"]): [file[1] for file in files],
-        column: [values[file[0] == "test"] for file in files],
     }
+    if any(file[0] == "test" for file in files):
+        columns[column] = [values[file[0] == "test"] for file in files]
     if generator.random() < 0.5:
         columns["remark"] = [generator.choice(["ok", "a, b", "two\nlines", '5"']) for _ in files]
     order = generator.sample(list(columns), len(columns))

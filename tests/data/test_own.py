@@ -81,7 +81,7 @@ def test_an_unlabelled_test_folder_is_left_out_with_a_warning(photos, tmp_path, 
     assert "(1): 'test/1.png'" in caplog.text
 
 
-def test_an_image_in_both_splits_warns(tmp_path, caplog):
+def test_an_image_in_both_splits_is_reported(tmp_path, caplog):
     def check():
         clbench.check_data(data=tmp_path, backbone="tiny-resnet")
         return caplog.text
@@ -91,7 +91,7 @@ def test_an_image_in_both_splits_warns(tmp_path, caplog):
     shutil.copy(
         next((tmp_path / "train" / "class000").iterdir()), tmp_path / "test" / "class001" / "copy.png"
     )
-    assert "1 of the 3 test images is also among the training images" in check()
+    assert "Left out test images that are also training images (1)" in check()
 
 
 @pytest.mark.parametrize(

@@ -184,10 +184,11 @@ def test_an_own_folder_as_a_stage_is_checked_and_may_move(tmp_path, caplog):
         for split, shade in itertools.product(("train", "test"), (100, 200)):
             (folder := place / "mine" / split / str(shade)).mkdir(parents=True)
             Image.new("RGB", (16, 16), (shade, 0, 0)).save(folder / "1.png")
+            Image.new("RGB", (16, 16), (shade, len(split), 0)).save(folder / "2.png")
         write(lab.benchmark, f'{TOML}\n[[sequence]]\nname = "mine"\ndataset = "mine"')
         fingerprints.add(find_benchmark(lab.benchmark).fingerprint)
     lab.run("continual", overrides={"probes": []})
-    assert caplog.text.count("2 of the 2 test images are also among the training images") == 1
+    assert caplog.text.count("Left out test images that are also training images (2)") == 1
     assert len(fingerprints) == 1
 
 

@@ -17,7 +17,9 @@ def filled(tmp_path_factory):
     lab.report = lab.run("slca,ncm,replay,joint", seeds="1993,1996", reference=True)
     lab.run("ncm", backbone="tiny-vit")
     lab.run("ncm", benchmark="digits-cil-5", backbone="tiny-resnet", limit=3)
-    renamed = lab.report.results[0].model_copy(update={"method": HOSTILE, "notes": [HOSTILE]})
+    renamed = lab.report.results[0].model_copy(
+        update={"method": HOSTILE, "built_in": False, "notes": [HOSTILE]}
+    )
     renamed = renamed.model_copy(update={"id": run_id(renamed)})
     write(lab.out / "other" / "result.json", renamed.model_dump_json())
     lab.analysis = clbench.analyze("ncm", benchmark=lab.benchmark, out=lab.out).page
@@ -25,6 +27,7 @@ def filled(tmp_path_factory):
     stages = write(lab.folder / "stages.toml", lab.benchmark.read_text().replace('"tiny"', '"stages"'))
     write(lab.benchmark, TINY_TOML)
     lab.run("warm-start,retrain", benchmark=stages, reference=True)
+    clbench.build_leaderboard(lab.out, own_data=True)
     lab.hostile, lab.site = HOSTILE, lab.out / "site"
     return lab
 

@@ -70,7 +70,7 @@ def test_a_suite_without_results_shows_published_figures_and_its_command(filled)
         (lambda text: "[" * 99_999, "cannot be read"),
         (lambda text: text, "is a duplicate"),
         (lambda text: " " * 5_000_000 + text, "is oversized"),
-        (lambda text: text.replace('"schema_version": 1', '"schema_version": 99'), "has format 99"),
+        (lambda text: text.replace('"schema_version": 2', '"schema_version": 99'), "has format 99"),
         (lambda text: text.replace('"incremental"', '"pretraining"'), "is not a clbench result"),
         (lambda text: text.replace('"slca"', '"\\ud800"'), "not valid Unicode"),
         (lambda text: text.replace('"flops": ', '"flops": ' + "9" * 400), "cost.flops"),

@@ -39,31 +39,32 @@ def test_results_open_whole():
 
 def test_finished_runs_are_not_run_again():
     before = {path: path.read_bytes() for path in Path("finished").rglob("result.json")}
-    report = clbench.run("slca,halved.py", out="finished", **OPTIONS)
-    assert [run.state for run in report.plan.runs] == ["done"] * 3
+    report = clbench.run("halved.py", out="finished", **OPTIONS)
+    assert [run.state for run in report.plan.runs] == ["done"] * 2
     assert {path: path.read_bytes() for path in Path("finished").rglob("result.json")} == before
 
 
 def test_they_stay_done_and_in_their_row_after_the_scratch_recipe_is_edited():
     recipe = Path("tiny.toml")
     recipe.write_text(recipe.read_text().replace("epochs = 8", "epochs = 1"))
-    report = clbench.run("slca,halved.py", out="finished", **OPTIONS | {"seeds": "1993,1996"})
-    assert [run.state for run in report.plan.runs] == ["done", "done", "to run", "to run", "to run"]
+    report = clbench.run("halved.py", out="finished", **OPTIONS | {"seeds": "1993,1996"})
+    assert [run.state for run in report.plan.runs] == ["done", "to run", "to run"]
     (ranking,) = report.rankings
-    assert {row.label: row.seeds for row in ranking.ranked} == {"slca": (1993, 1996), "halved": (1993, 1996)}
+    assert {row.label: row.seeds for row in ranking.ranked} == {"halved": (1993, 1996)}
     assert ranking.reference.runs[0].config["epochs"] == 1
 
 
-def test_a_run_of_this_release_is_a_duplicate_of_theirs():
-    clbench.run("slca", out="new", reference=False, **OPTIONS)
-    with pytest.raises(clbench.InputError, match="tiny-entry already holds this run of slca"):
-        clbench.submit("new", name="again", to="entries")
+def test_a_plug_ins_run_that_may_rest_on_stale_features_is_superseded():
+    path = next(Path("finished").glob("*/*/halved/*/result.json"))
+    stored = json.loads(path.read_text())
+    path.write_text(json.dumps(stored | {"config": stored["config"] | {"backbone_lr": 0}}))
+    assert clbench.read_result(path).known_fault == "it may have been scored on stale features"
 
 
 def test_an_entry_verifies_and_is_ranked():
     (entry,) = clbench.verify("entries")
     assert (entry.problems, len(entry.results)) == ([], 3)
-    assert set(clbench.leaderboard_frame("entries")["method"]) == {"slca", "halved", "scratch"}
+    assert set(clbench.leaderboard_frame("entries")["method"]) == {"slca [superseded]", "halved", "scratch"}
 
 
 def test_a_run_killed_in_mid_task_continues():

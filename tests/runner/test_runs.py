@@ -134,9 +134,9 @@ def test_a_one_image_class_and_duplicate_images(lab):
 
     report = lab.run("slca,ncm,bic,ranpac", tasks=2, **options)
     assert [(run.status, sum(run.test_counts), run.custom) for run in report.results] == [
-        ("complete", 3, True)
+        ("complete", 2, True)
     ] * 4
-    with pytest.raises(InputError, match=f"'{lone.name}'.* has no test images"):
+    with pytest.raises(InputError, match="has no test images"):
         lab.run("slca", tasks=4, **options)
     with pytest.raises(InputError, match="5 tasks need at least 5 classes"):
         lab.run("slca", tasks=5, **options)

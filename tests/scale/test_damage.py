@@ -107,7 +107,7 @@ def test_random_damage_changes_no_score(case, stopped):
     restored(lab)
     path = generator.choice(sorted(lab.folder.glob(KINDS[case % len(KINDS)])))
     damage(path, generator.choice([zero_a_quarter, flip_a_bit, change_a_digit, cut_short]), generator)
-    if path.name == "result.json" and b'"schema_version": 1,' not in path.read_bytes():
+    if path.name == "result.json" and b'"schema_version": 2,' not in path.read_bytes():
         # It may now claim a newer format, which must not be overwritten.
         with pytest.raises(clbench.InputError):
             clbench.read_result(path)
