@@ -7,8 +7,8 @@ from typing import Any
 from clbench.leaderboard.pages import write_page
 from clbench.leaderboard.plots import lines_over_tasks
 from clbench.leaderboard.table import GAP, Table
-from clbench.results.analysis import Study
 from clbench.results.ranking import describe_settings
+from clbench.results.schema import Study
 
 _COLUMNS = ["Features", "Last-Acc", "Linear probe", "CKA to pre-trained", "CKA to joint"]
 

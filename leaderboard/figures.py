@@ -14,7 +14,7 @@ from matplotlib.ticker import EngFormatter, MaxNLocator, NullFormatter
 
 from clbench.errors import InputError
 from clbench.leaderboard.measures import Measure
-from clbench.protocol.scenarios.base import SCENARIOS
+from clbench.protocol.scenarios import SCENARIOS
 from clbench.results.ranking import Entry, Ranking
 
 KINDS = ("curves", "matrix", "cost")

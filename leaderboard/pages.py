@@ -16,11 +16,9 @@ from filelock import FileLock
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from clbench.errors import InputError
-from clbench.files import atomic_path, remove_leftovers, write_text
-from clbench.leaderboard.export import FORMATS, for_file
-from clbench.leaderboard.table import Table, page_of, tables_in
-from clbench.results.rounding import rounded
-from clbench.toml_files import read_toml
+from clbench.files import atomic_path, read_toml, remove_leftovers, write_text
+from clbench.leaderboard.table import FORMATS, Table, for_file, page_of, tables_in
+from clbench.results.statistics import rounded
 
 _TEMPLATE_FOLDER = Path(__file__).parent / "templates"
 _ASSETS = ("style.css", "plots.js", "tables.js", "site.js")

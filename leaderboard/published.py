@@ -6,10 +6,10 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from clbench.files import read_toml
 from clbench.leaderboard.table import GAP, Cell, Row, Table, page_of
 from clbench.results.ranking import Entry, Ranking, describe_settings, label_of
-from clbench.results.rounding import rounded, signed
-from clbench.toml_files import read_toml
+from clbench.results.statistics import rounded, signed
 
 _FOLDER = Path(__file__).parent / "papers"
 _EXTRA_COLUMNS = {"Inc-Acc": "inc_acc", "Learning": "learning_acc", "Forgetting": "forgetting"}

@@ -1,5 +1,6 @@
 """The site: an overview, and a page for each suite, benchmark, method, entry and run."""
 
+import logging
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -7,28 +8,38 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from clbench.entries.collect import collect
 from clbench.leaderboard import published
-from clbench.leaderboard.entry_page import entry_page, published_files
 from clbench.leaderboard.method_page import built_in_cards, card_of, row_section
-from clbench.leaderboard.overview import example_of, leaders_of
 from clbench.leaderboard.pages import write_pages
-from clbench.leaderboard.probe_sections import pretraining_section, suite_section
-from clbench.leaderboard.probe_tables import probed_networks_table
-from clbench.leaderboard.run_page import has_page, run_link, run_page
-from clbench.leaderboard.sections import Section, backbone_table, ranking_section, standings_section
-from clbench.leaderboard.stage_sections import sequence_section
+from clbench.leaderboard.pretraining import (
+    pretraining_section,
+    probed_networks_table,
+    sequence_section,
+    suite_section,
+)
+from clbench.leaderboard.run_pages import entry_page, has_page, published_files, run_link, run_page
+from clbench.leaderboard.sections import (
+    Section,
+    backbone_table,
+    example_of,
+    leaders_of,
+    ranking_section,
+    standings_section,
+)
 from clbench.leaderboard.table import Table, page_of, slug, tables_in
 from clbench.protocol.registry import Suite, benchmarks, suites
-from clbench.protocol.scenarios.base import SCENARIOS
-from clbench.results.gaps import Gaps
-from clbench.results.origin import Notice
-from clbench.results.pretraining import compare_strategies, superseded_probes
+from clbench.protocol.scenarios import SCENARIOS
+from clbench.results.pretraining import (
+    compare_strategies,
+    sequences,
+    summarise_probe_suites,
+    superseded_probes,
+)
 from clbench.results.privacy import for_pages, without_paths
-from clbench.results.probes import summarise_probe_suites
 from clbench.results.ranking import Entry, Ranking, rank
-from clbench.results.schema import Result
-from clbench.results.standings import standings
-from clbench.results.trajectories import sequences
+from clbench.results.schema import Notice, Result
+from clbench.results.standings import Gaps, standings
 
 Page = tuple[str, dict[str, Any]]
 
@@ -269,3 +280,13 @@ def _size(suite: Section) -> int:
     """How many ranked figures it has."""
     rankings = [(found["views"][0]["table"].rows, found["benchmarks"]) for found in suite["rankings"]]
     return sum(len(members) for rows, members in rankings for row in rows if not row.is_aside)
+
+
+def publish(out: Path) -> tuple[list[Result], Path]:
+    """All results below `out` with their shipped references, and the page that shows them."""
+    found = collect([out])
+    for problem in found.problems:
+        logging.getLogger(__name__).warning("Left off the leaderboard: %s", problem)
+    return found.results, write_site(
+        found.results, out / "site", found.metadata, found.notices, complete=False
+    )

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from clbench.leaderboard import published
-from clbench.leaderboard.cells import (
+from clbench.leaderboard.measures import (
     PLUS_MINUS,
     as_both,
     as_interval,
@@ -19,13 +19,11 @@ from clbench.leaderboard.cells import (
 )
 from clbench.leaderboard.table import GAP, Cell, Row, Table
 from clbench.protocol.registry import built_in_benchmarks
-from clbench.protocol.scenarios.base import SCENARIOS
-from clbench.results.gaps import Gaps, Rival
-from clbench.results.intervals import FEW_TEST_IMAGES, interval
+from clbench.protocol.scenarios import SCENARIOS
 from clbench.results.ranking import Entry, Ranking, describe_settings
-from clbench.results.rounding import rounded
 from clbench.results.schema import Result
-from clbench.results.standings import Standing, Standings
+from clbench.results.standings import Gaps, Rival, Standing, Standings
+from clbench.results.statistics import FEW_TEST_IMAGES, interval, rounded
 
 COVERS = "This table covers"
 BY_ACCURACY = "Rows are ranked by accuracy"

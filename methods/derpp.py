@@ -12,19 +12,30 @@ from clbench.methods.losses import mean_over
 from clbench.methods.replay import Replay, ReplayRecipe
 
 
-class DERPlusPlus1(Replay):
-    """Version 1, which stores only the logits of the classes seen so far."""
-
+class DERPlusPlus(Replay):
     data_parallel = merges_classes = True
 
     class Config(ReplayRecipe):
-        logit_weight: float = from_recipe(0.1, ge=0)
+        logit_weight: float = from_recipe(1.0, ge=0)
         """The paper's alpha."""
         label_weight: float = from_recipe(0.5, ge=0)
         """The paper's beta."""
 
+    def __init__(self, backbone: Backbone, config: Config) -> None:
+        super().__init__(backbone, config)
+        self.future = FutureClasses(backbone.num_features)
+
+    def learn(self, task: Task) -> None:
+        self.future.hand_over(self.head, task)
+        fit(task, self.loss, self.parameter_groups())
+
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        return [*super().parameter_groups(), {"params": self.future.parameters(), "lr": self.config.head_lr}]
+
     def all_logits(self, images: Tensor) -> Tensor:
-        return self(images)
+        """With those of later classes. Stored, they hold a new class down on an old image."""
+        features = self.embed(images)
+        return torch.cat([self.head(features), self.future(features)], dim=1)
 
     def loss(self, batch: Batch) -> Tensor:
         if len(self.memory):
@@ -42,29 +53,6 @@ class DERPlusPlus1(Replay):
             replayed = logits.new_zeros(())
         self.memory.offer(batch, logits=logits)
         return F.cross_entropy(logits, batch.labels) + replayed
-
-
-class DERPlusPlus(DERPlusPlus1):
-    data_parallel = merges_classes = True
-
-    class Config(DERPlusPlus1.Config):
-        logit_weight: float = from_recipe(1.0, ge=0)
-
-    def __init__(self, backbone: Backbone, config: Config) -> None:
-        super().__init__(backbone, config)
-        self.future = FutureClasses(backbone.num_features)
-
-    def learn(self, task: Task) -> None:
-        self.future.hand_over(self.head, task)
-        fit(task, self.loss, self.parameter_groups())
-
-    def parameter_groups(self) -> list[dict[str, Any]]:
-        return [*super().parameter_groups(), {"params": self.future.parameters(), "lr": self.config.head_lr}]
-
-    def all_logits(self, images: Tensor) -> Tensor:
-        """With those of later classes. Stored, they hold a new class down on an old image."""
-        features = self.embed(images)
-        return torch.cat([self.head(features), self.future(features)], dim=1)
 
 
 def squared_errors(logits: Tensor, stored: list[Tensor]) -> Tensor:

@@ -20,12 +20,16 @@ class Finetune(Method):
         logits: Literal["task", "seen"] = from_recipe("task")
         """What cross-entropy covers. With `seen`, the rows of earlier classes train too."""
 
+        @property
+        def trains_earlier_logits(self) -> bool:
+            return self.logits == "seen"
+
     def __init__(self, backbone: Backbone, config: Config) -> None:
         super().__init__(backbone, config)
         self.objective = Objective(backbone, config)
 
     def learn(self, task: Task) -> None:
-        self.head.grow(len(task.classes), train_old=self.config.logits == "seen" or bool(task.revisited))
+        self.head.grow(len(task.classes), train_old=self.config.trains_earlier_logits or bool(task.revisited))
         fit(task, self.loss, self.parameter_groups(), self.config.for_task(task))
 
     def loss(self, batch: Batch) -> Tensor:

@@ -18,6 +18,14 @@ class LinearRecipe(Training):
     """What cross-entropy covers. With `seen`, the rows of earlier classes train too."""
     fresh_norm: bool = False
 
+    @property
+    def trains_earlier_logits(self) -> bool:
+        return self.logits == "seen"
+
+    @property
+    def cached_views(self) -> int:
+        return max(1, self.views)
+
 
 class Linear(RateSweep):
     Config: ClassVar[type[Settings]] = LinearRecipe
@@ -30,7 +38,7 @@ class Linear(RateSweep):
     def grow(self, task: Task) -> None:
         """The problem is convex, so zero is as good a start as any, and the same for every rate."""
         for head in self.heads:
-            head.grow(len(task.classes), train_old=self.config.logits == "seen" or bool(task.revisited))
+            head.grow(len(task.classes), train_old=self.config.trains_earlier_logits or bool(task.revisited))
             nn.init.zeros_(head.weight[len(head.weight) - len(task.classes) :])
 
     def loss(self, batch: FeatureBatch) -> Tensor:

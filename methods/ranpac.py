@@ -1,12 +1,8 @@
 """RanPAC (McDonnell et al., 2023): adapt on the first task, then ridge regression on random features."""
 
 from clbench import Backbone, Frozen, Method, Task, from_recipe
-from clbench.methods.adapters import ADAPTER_SCALE, AdaptedViT, AdapterRecipe, has_standard_blocks
-from clbench.methods.ranpac_1 import Adapted, RanPAC1
+from clbench.methods.adapters import AdaptedViT, AdapterRecipe, has_standard_blocks
 from clbench.methods.ridge import RandomRidgeHead
-
-# Version 1 lived here, so its run ids and the plug-ins that import its parts refer to this module.
-__all__ = ["ADAPTER_SCALE", "Adapted", "RanPAC", "RanPAC1"]
 
 
 class RanPAC(Method):

@@ -77,7 +77,7 @@ def real_data():
 @pytest.fixture
 def no_estimate(monkeypatch):
     """A plan of long work times the real backbone, which takes seconds."""
-    monkeypatch.setattr("clbench.runner.overview.estimate_time", lambda *_: None)
+    monkeypatch.setattr("clbench.runner.dry_run.estimate_time", lambda *_: None)
 
 
 @pytest.fixture

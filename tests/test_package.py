@@ -1,6 +1,4 @@
-import ast
 import tomllib
-from importlib import import_module
 from pathlib import Path
 
 import clbench
@@ -18,14 +16,6 @@ def test_every_sub_package_is_listed_for_the_wheel():
     assert found == set(setuptools["packages"])
 
 
-def test_the_lazy_names_are_those_that_type_checkers_see():
-    tree = ast.parse((ROOT / "benchmark" / "__init__.py").read_text())
-    imports = [node for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)]
-    typed = {
-        alias.name: node.module
-        for node in imports
-        if node.module.startswith("clbench")
-        for alias in node.names
-    }
-    assert set(clbench.__all__) == set(typed)
-    assert all(getattr(clbench, name) is getattr(import_module(home), name) for name, home in typed.items())
+def test_every_public_name_loads_and_is_in_the_manual():
+    manual = (ROOT / "docs" / "api.md").read_text()
+    assert [name for name in clbench.__all__ if not (getattr(clbench, name) and f":: {name}" in manual)] == []

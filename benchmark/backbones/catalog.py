@@ -1,13 +1,35 @@
-"""The short names of backbones, and what any other name means. Importing this loads no heavy library."""
+"""What is known about a backbone from its name alone."""
 
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal
 
-from clbench.backbones.info import BackboneInfo, Origin, Pretraining
 from clbench.errors import InputError
+
+Pretraining = Literal["supervised", "self-supervised", "random", "unknown"]
+Origin = Literal["timm", "hub", "folder", "url", "manual", "file", "seed"]
+
+
+@dataclass(frozen=True)
+class BackboneInfo:
+    name: str
+    """The canonical name, which results record."""
+    description: str
+    pretraining: Pretraining
+    origin: Origin
+    """Where the weights come from. `hub` and `folder` are in `transformers` format."""
+    address: str = ""
+    """The repository, URL or path of the weights."""
+    timm_name: str = ""
+    """The timm model that receives the weights. Empty when only the files can tell."""
+    file_name: str = ""
+    """The name under which a `url` or `manual` checkpoint is published."""
+    imagenet_statistics: bool = False
+    """The weights expect ImageNet's mean and std, whatever `timm_name` declares."""
+
 
 __all__ = ["BACKBONES", "BackboneInfo", "describe_backbone"]
 

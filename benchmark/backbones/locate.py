@@ -8,10 +8,14 @@ from pathlib import Path
 from timm.data.constants import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 
 from clbench.backbones.blueprint import Blueprint
-from clbench.backbones.catalog import describe_backbone
-from clbench.backbones.checkpoints import checkpoint_format, read_checkpoint
-from clbench.backbones.info import BackboneInfo
-from clbench.backbones.layouts import infer_architecture, pooling_options, read_backbone
+from clbench.backbones.catalog import BackboneInfo, describe_backbone
+from clbench.backbones.checkpoints import (
+    checkpoint_format,
+    infer_architecture,
+    pooling_options,
+    read_backbone,
+    read_checkpoint,
+)
 from clbench.backbones.source import BackboneSource, Triple, Weights
 from clbench.backbones.store import hub_file, published_file
 from clbench.backbones.transformers_format import read_statistics, read_transformers_weights, translate_config

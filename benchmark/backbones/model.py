@@ -27,11 +27,6 @@ class Backbone(nn.Module):
         self.compute_mode = ComputeMode()
 
     @property
-    def arithmetic(self) -> ComputeMode:
-        """The released name of `compute_mode`."""
-        return self.compute_mode
-
-    @property
     def is_vit(self) -> bool:
         return is_class_token_vit(self.net)
 

@@ -9,9 +9,8 @@ import torch
 from timm.layers import PatchEmbed
 from torch import nn
 
-from clbench.backbones.blueprint import Blueprint, State
-from clbench.backbones.info import BackboneInfo
-from clbench.backbones.loading import load_strictly
+from clbench.backbones.blueprint import Blueprint, State, load_strictly
+from clbench.backbones.catalog import BackboneInfo
 from clbench.backbones.model import Backbone
 from clbench.backbones.store import weights_digest
 from clbench.errors import InputError

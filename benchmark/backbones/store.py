@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from clbench.backbones.info import BackboneInfo
+from clbench.backbones.catalog import BackboneInfo
 from clbench.download import STALL_SECONDS, download_file, explain, http_status, require_hub
 from clbench.errors import InputError, MissingError
 from clbench.files import cache_dir, data_root, file_digest, fingerprint, write_text

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import timm
 from timm.models import get_deprecated_models, get_pretrained_cfg
 
-from clbench.backbones.info import BackboneInfo, Pretraining
+from clbench.backbones.catalog import BackboneInfo, Pretraining
 from clbench.errors import unknown_name
 
 _SELF_SUPERVISED = {"dino", "dinov2", "dinov3", "mae", "fcmae", "mim", "ijepa", "seer", "mocov3", "byol"}

@@ -14,8 +14,7 @@ import torch
 from timm.layers import LayerNorm, SwiGLUPacked
 
 from clbench.backbones.blueprint import Blueprint, State
-from clbench.backbones.checkpoints import read_checkpoint
-from clbench.backbones.renaming import fuse_attention, renamed
+from clbench.backbones.checkpoints import fuse_attention, read_checkpoint, renamed
 from clbench.backbones.source import Triple
 from clbench.errors import InputError
 

@@ -13,11 +13,11 @@ from typing import Annotated, Any
 
 import typer
 
-from clbench.api.command import typed_as
-from clbench.cli import compare, data, entries, leaderboard, listing, methods, paper, predict, run, status
+from clbench.cli import publishing, running, tools
 from clbench.cli.options import ReportingRepeats
 from clbench.errors import InputError, RunError
 from clbench.interrupts import Terminated
+from clbench.invocation import typed_as
 from clbench.progress import show_messages
 
 EXIT_FAILED, EXIT_BAD_INPUT, EXIT_INTERRUPTED = 1, 2, 130
@@ -68,22 +68,22 @@ def _root(
 
 
 _COMMANDS: list[tuple[typer.Typer, str, Callable[..., None]]] = [
-    (app, "run", run.run),
-    (app, "predict", predict.predict),
-    (app, "status", status.status),
-    (app, "list", listing.list_),
-    (app, "leaderboard", leaderboard.leaderboard),
-    (app, "compare", compare.compare),
-    (app, "table", paper.table),
-    (app, "figure", paper.figure),
-    (app, "new-method", methods.new_method),
-    (app, "check", methods.check),
-    (app, "tune", methods.tune),
-    (app, "analyze", methods.analyze),
-    (app, "submit", entries.submit),
-    (app, "verify", entries.verify),
-    (data_app, "check", data.check),
-    (data_app, "fetch", data.fetch),
+    (app, "run", running.run),
+    (app, "predict", running.predict),
+    (app, "status", running.status),
+    (app, "list", tools.list_),
+    (app, "leaderboard", publishing.leaderboard),
+    (app, "compare", publishing.compare),
+    (app, "table", publishing.table),
+    (app, "figure", publishing.figure),
+    (app, "new-method", tools.new_method),
+    (app, "check", tools.check),
+    (app, "tune", tools.tune),
+    (app, "analyze", tools.analyze),
+    (app, "submit", publishing.submit),
+    (app, "verify", publishing.verify),
+    (data_app, "check", tools.check_data),
+    (data_app, "fetch", tools.fetch_data),
 ]
 for _group, _name, _command in _COMMANDS:
     _group.command(_name, cls=ReportingRepeats)(_reporting_errors(_command))

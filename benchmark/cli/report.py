@@ -5,18 +5,17 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
-from clbench.api.run import Report
 from clbench.cli.output import print_table, show_table
-from clbench.leaderboard import probe_tables
+from clbench.leaderboard import pretraining
 from clbench.leaderboard.paper import TUNE_INSTEAD
 from clbench.leaderboard.tables import domain_table, ranking_notes, ranking_table, remarks, standings_table
 from clbench.protocol.registry import suites
-from clbench.results.gaps import Gaps
 from clbench.results.pretraining import Comparison
 from clbench.results.ranking import describe_settings, label_of, settings_in_use
-from clbench.results.standings import Standings, standings
+from clbench.results.standings import Gaps, Standings, standings
 from clbench.results.store import MODEL_FILE
-from clbench.runner.overview import PlannedRun, PlanOverview
+from clbench.runner.command import Report
+from clbench.runner.dry_run import PlannedRun, PlanOverview
 
 # A terminal has no room for more probes side by side; the page shows them all.
 MAX_PROBE_COLUMNS = 4
@@ -47,7 +46,7 @@ def print_report(report: Report, *, is_grid: bool = False) -> None:
         print()
     for summary in report.summaries:
         print(f"{summary.suite} on {summary.backbone}{_custom(summary.overrides)}, relative to scratch")
-        show_table(probe_tables.suite_table(summary))
+        show_table(pretraining.suite_table(summary))
         print()
     for comparison in report.comparisons:
         _print_comparison(comparison)
@@ -90,15 +89,15 @@ def _print_folders(report: Report) -> None:
 
 def _print_comparison(comparison: Comparison) -> None:
     print(comparison.title + _custom(comparison.overrides or "other budgets" * comparison.custom))
-    show_table(probe_tables.strategy_table(comparison).without("Sees", "Compute", "Checked"))
-    print(*probe_tables.strategy_notes(comparison), "", sep="\n")
+    show_table(pretraining.strategy_table(comparison).without("Sees", "Compute", "Checked"))
+    print(*pretraining.strategy_notes(comparison), "", sep="\n")
     for name in comparison.measurements:
         print(f"Probed with {name}")
-        show_table(probe_tables.group_table(comparison, name))
+        show_table(pretraining.group_table(comparison, name))
         if len(comparison.tasks(name)) <= MAX_PROBE_COLUMNS:
             print("\nEach probe's relative score, and in brackets its accuracy")
-            show_table(probe_tables.task_table(comparison, name))
-        print(probe_tables.denominator_note(comparison, name), "", sep="\n")
+            show_table(pretraining.task_table(comparison, name))
+        print(pretraining.denominator_note(comparison, name), "", sep="\n")
 
 
 def _custom(overrides: str) -> str:

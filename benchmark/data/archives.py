@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import IO
 
+from clbench.data.cache import exclusive
 from clbench.data.folders import is_litter
-from clbench.data.packs import exclusive
 from clbench.data.splits import stamp_files
 from clbench.errors import InputError
 from clbench.files import cache_dir, file_digest, fingerprint, unreadable

@@ -1,27 +1,175 @@
-"""The way in: from a name or a path to a Dataset."""
+"""From a name or a path to a Dataset: searches the data root, and downloads what it lacks."""
 
+import heapq
 import logging
-from collections.abc import Sequence
+import os
+import shutil
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
+from itertools import product
 from pathlib import Path
 
+from clbench.data.cache import exclusive
 from clbench.data.catalog import DATASETS, PILOT_PREFIX, VTAB_PREFIX
 from clbench.data.dataset import Dataset
-from clbench.data.fetch import fetch, home_folder, spare_folder
+from clbench.data.folders import ENTRIES_TO_RECOGNISE, TEST_NAMES, TRAIN_NAMES, VAL_NAMES, subfolders
+from clbench.data.layouts import Source
 from clbench.data.own import own_dataset
-from clbench.data.search import best_copy, candidate_folders
-from clbench.data.source import Source
+from clbench.data.remotes import HubCopy
 from clbench.data.sources.digits import bundled_digits, digits_in_domains
 from clbench.data.sources.pilot import pilot_source
 from clbench.data.sources.sprites import rendered_sprites
 from clbench.data.sources.vtab import vtab_source
 from clbench.errors import InputError, MissingError, unknown_name
-from clbench.files import cache_dir, default_data_root
+from clbench.files import cache_dir, default_data_root, fingerprint, unreadable
+
+MAX_DEPTH = 5
+MAX_FOLDERS = 1_000
+# A folder with more sub-folders than this holds classes rather than data sets.
+MAX_UNNAMED_SUBFOLDERS = 40
+_PARTS_OF_A_COPY = {*TRAIN_NAMES, *VAL_NAMES, *TEST_NAMES, "images"}
+
+_ON_REQUEST = (
+    "not used, since it would make every run custom. To take it anyway, run `clbench data fetch` with "
+    "--allow-custom (in Python, `clbench.fetch_data` with allow_custom=True)."
+)
+
 
 BUNDLED = {"digits": bundled_digits, "digits-domains": digits_in_domains, "sprites": rendered_sprites}
 
-_log = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
+
+
+def best_copy(source: Source, roots: Sequence[Path]) -> Dataset | None:
+    """The first canonical copy, else the first usable one. Raises if there are only broken ones."""
+    search = _Search(source)
+    folders = [folder for root in roots for folder in candidate_folders(source, root)]
+    search.try_layouts(folders)
+    # A few lost files are no reason to unpack all of ImageNet again.
+    if not (search.best and search.best.streamed):
+        search.try_archives(folders)
+    if search.problems and not search.best:
+        raise search.problems[0]
+    return search.best
+
+
+def candidate_folders(source: Source, root: Path) -> Iterator[Path]:
+    """`root` and the folders below it: first those whose names fit, and the shallow before the deep."""
+    queue = [(False, 0, root.resolve())]
+    for _ in range(MAX_FOLDERS):
+        if not queue:
+            return
+        _, depth, folder = heapq.heappop(queue)
+        try:
+            children = subfolders(folder, ENTRIES_TO_RECOGNISE)
+        except InputError:  # Absent, or someone else's.
+            continue
+        yield folder
+        crowded = depth > 0 and len(children) > MAX_UNNAMED_SUBFOLDERS
+        # Kaggle's ImageNet has half a million XML files there, in folders that look like a copy.
+        if folder / "Data" in children:
+            children = [child for child in children if child.name != "Annotations"]
+        for child in children if depth < MAX_DEPTH else ():
+            skipped = crowded and not source.is_named_by(Path(child.name))
+            if not skipped and child.name.lower() not in _PARTS_OF_A_COPY:
+                heapq.heappush(queue, (not source.is_named_by(child), depth + 1, child))
+
+
+class _Search:
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.best: Dataset | None = None
+        self.is_canonical = False
+        self.problems: list[InputError] = []
+
+    def try_layouts(self, folders: Iterable[Path]) -> None:
+        for folder, layout in product(folders, self.source.layouts):
+            with self._noting_problems(folder):
+                if not self.is_canonical and (copy := layout(self.source, folder)):
+                    self.is_canonical = not copy.deviations()
+                    self.best = copy if self.is_canonical else self.best or copy
+
+    def try_archives(self, folders: Iterable[Path]) -> None:
+        for bundle, folder in product(self.source.bundles, folders):
+            with self._noting_problems(folder):
+                if not self.is_canonical and bundle.lies_in(folder):
+                    self.try_layouts(candidate_folders(self.source, bundle.unpack(folder)))
+
+    @contextmanager
+    def _noting_problems(self, folder: Path) -> Iterator[None]:
+        try:
+            yield
+        except PermissionError as error:
+            if self.source.is_named_by(folder):
+                self.problems.append(unreadable(error.filename, error))
+        except InputError as problem:
+            # A shared data root may hold other people's closed folders.
+            if self.source.is_named_by(folder) or not isinstance(problem.__cause__, PermissionError):
+                self.problems.append(problem)
+
+
+def spare_folder() -> Path:
+    """Takes the downloads that the data root cannot."""
+    return cache_dir() / "downloads"
+
+
+def home_folder(source: Source, root: Path) -> Path:
+    return root / (source.download_folder or source.name)
+
+
+def fetch(source: Source, root: Path, *, allow_custom: bool = False) -> Dataset:
+    """Raises MissingError with the reason of each remote, one to a line."""
+    places = [home_folder(source, root), home_folder(source, spare_folder())]
+    # Whoever has named a cache but no data root, as on a cluster, may have no room in their home folder.
+    prefers_cache = root == default_data_root() and bool(os.environ.get("CLBENCH_CACHE"))
+    target = places[0] if _is_free(places[0]) and not prefers_cache else places[1]
+    failures = []
+    with exclusive(target):
+        # Another process may have fetched it while this one waited.
+        if copy := best_copy(source, places):
+            return copy
+        for remote in (*source.remotes, *source.custom_remotes):
+            if remote in source.custom_remotes and not allow_custom:
+                failures.append(f"{remote.origin}: {_ON_REQUEST}")
+                continue
+            partial = target.with_name(f".{target.name}.{fingerprint(remote.origin)[:8]}.partial")
+            partial.mkdir(exist_ok=True)
+            try:
+                remote.fetch(partial)
+            except MissingError as error:
+                failures.append(f"{remote.origin}: {error}")
+                if not any(partial.iterdir()):
+                    partial.rmdir()
+                continue
+            if target == places[1]:
+                shutil.rmtree(target, ignore_errors=True)
+            elif target.is_dir():
+                # It is empty, but Windows replaces no folder.
+                target.rmdir()
+            partial.replace(target)
+            if copy := best_copy(source, [target]):
+                # A Hub copy that stands in for the official files may have changed since we looked.
+                if failures and isinstance(remote, HubCopy) and not allow_custom and copy.deviations():
+                    failures.append(f"{remote.origin}: {' '.join(copy.deviations())} It is {_ON_REQUEST}")
+                    target.replace(partial)
+                    continue
+                for failure in failures:
+                    log.warning("Used %s, after a failure with %s", remote.origin, failure)
+                return copy
+            shutil.rmtree(target)
+            failures.append(f"{remote.origin}: its classes or files are not those of {source.name}")
+    raise MissingError("\n".join(f"  {failure}" for failure in failures))
+
+
+def _is_free(folder: Path) -> bool:
+    """Whether a download can go there without touching anything of the user's."""
+    if folder.is_symlink() or folder.is_file() or any(folder.glob("*")):
+        return False
+    nearest = next(parent for parent in folder.absolute().parents if os.path.lexists(parent))
+    # The mode is checked too, because the superuser may write even where the owner forbade it.
+    return nearest.is_dir() and bool(nearest.stat().st_mode & 0o222) and os.access(nearest, os.W_OK)
 
 
 def locate_dataset(
@@ -48,7 +196,7 @@ def locate_dataset(
     if copy := best_copy(source, _places(source, root)):
         # Apart from the deviation, whose words are part of a run's id.
         if source.custom_remotes and source.check_split and source.check_split(copy):
-            _log.warning(
+            log.warning(
                 "For the standard split of %s, move the %s out of the data root and the cache, and run "
                 "`clbench data fetch --benchmark NAME`. %s",
                 *(name, copy.location, by_hand),
@@ -105,7 +253,7 @@ def _places(source: Source, root: Path) -> list[Path]:
 
 @cache
 def _advise_moving(in_cache: Path, root: Path) -> None:
-    _log.warning("The data sets in %s would be deleted with the cache. Move them to %s.", in_cache, root)
+    log.warning("The data sets in %s would be deleted with the cache. Move them to %s.", in_cache, root)
 
 
 def _not_found(source: Source, root: Path) -> str:

@@ -8,11 +8,10 @@ from pathlib import Path
 
 from clbench.data.classes import meaning_of, some_of
 from clbench.data.dataset import Dataset, Listing, SplitName
-from clbench.data.left_out import LeftOut
-from clbench.data.own_domains import read_domains
-from clbench.data.own_folders import read_folders
+from clbench.data.folders import LeftOut
+from clbench.data.own_csv import read_table
+from clbench.data.own_folders import read_domains, read_folders
 from clbench.data.splits import FileSplit, Split
-from clbench.data.table import read_table
 from clbench.errors import InputError
 from clbench.files import unreadable
 

@@ -4,17 +4,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
-from clbench.entries.layout import RERUNS_FILE, Metadata
-from clbench.entries.reruns import read_reruns
-from clbench.entries.superseded import marked, older_version, with_edits_marked
+from clbench.entries.layout import RERUNS_FILE, Metadata, read_reruns
+from clbench.entries.rescore import marked, older_version, with_edits_marked
 from clbench.entries.verify import Verification, entries_in, refuse_copies, strays_in, verify_entry
 from clbench.protocol.registry import benchmarks
 from clbench.results.identity import row_key, run_id
-from clbench.results.origin import Notice
-from clbench.results.schema import Result
-from clbench.results.shipped import with_shipped
+from clbench.results.schema import Notice, Result
 from clbench.results.status import planned_at
-from clbench.results.store import read_results, result_files, without_duplicates
+from clbench.results.store import read_results, result_files, with_shipped, without_duplicates
 
 
 @dataclass(frozen=True)

@@ -1,27 +1,41 @@
-"""The files of an entry. docs/submitting.md describes them."""
+"""The files of an entry, and how large they may be. docs/submitting.md describes them."""
 
 import json
 import re
+import tomllib
+import zipfile
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path, PurePosixPath
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 from pydantic import AfterValidator, BaseModel, Field, StringConstraints, ValidationError
 
 from clbench.errors import InputError
-from clbench.files import fingerprint
+from clbench.files import MAX_TOML_BYTES, fingerprint, read_text, read_toml
 from clbench.protocol.settings import Settings, describe_invalid
-from clbench.results import origin
-from clbench.results.schema import Record
-from clbench.results.store import read_versioned
-from clbench.toml_files import read_toml
+from clbench.results.schema import Record, Result
+from clbench.results.store import PREDICTIONS_FILE, read_versioned
 
 FORMAT_VERSION = 1
-METADATA_FILE, MANIFEST_FILE, PLUGIN_FILE = "submission.toml", "manifest.json", origin.PLUGIN_FILE
+METADATA_FILE, MANIFEST_FILE = "submission.toml", "manifest.json"
 RESULTS_FOLDER = "results"
 RERUNS_FILE = "reruns.toml"
 _OF_THE_CARD = ("title", "year", "stores", "published", "agreement")
 
 Model = TypeVar("Model", bound=BaseModel)
+
+MAX_FILES = 10_000
+MAX_BYTES = {"": 200_000_000, ".json": 20_000_000, ".py": 1_000_000}
+"""Of all of an entry's files whose names end like this."""
+MAX_TASKS = 1_000
+MAX_CLASSES = 50_000
+# ImageNet in 400 tasks, or DomainNet's 177,000 test images in 100.
+MAX_TEST_IMAGES, MAX_PREDICTIONS = 500_000, 20_000_000
+MAX_PREDICTIONS_OF_AN_ENTRY = 1_000_000_000
+_BYTES_OF_A_LABEL, _BYTES_OF_HEADERS = 8, 1_000
+
+_ADVICE = "Replace it with the line that `clbench verify ENTRY --rerun` prints."
 
 
 def _web_address(text: str) -> str:
@@ -123,3 +137,84 @@ def _validated(model: type[Model], content: object, path: Path) -> Model:
         return model.model_validate(content)
     except ValidationError as error:
         raise InputError(f"{path}: {describe_invalid(error, 'key', model.model_fields)}") from None
+
+
+def require_modest_files(folder: Path) -> None:
+    paths = [folder, *islice(folder.rglob("*"), MAX_FILES)]
+    if len(paths) > MAX_FILES:
+        raise InputError(f"{folder} is oversized: more than {MAX_FILES:,} files and folders. Divide it.")
+    for path in paths:
+        if path.is_symlink() or not (path.is_file() or path.is_dir()):
+            raise InputError(f"{path} is a link or a device. An entry holds plain files only.")
+    for ending, limit in MAX_BYTES.items():
+        if sum(path.stat().st_size for path in paths if path.name.endswith(ending)) > limit:
+            raise InputError(
+                f"{folder} is oversized: its {ending or 'various'} files have more than {limit:,} bytes. "
+                "Leave out weights and data, or divide it."
+            )
+
+
+def predictions_in(result: Result) -> int:
+    return (len(result.task_sizes) + len(result.mid_task)) * sum(result.test_counts)
+
+
+def excess_of(result: Result, folder: Path) -> str:
+    """Empty if the run is within the limits, and its predictions are no larger than it says."""
+    images = sum(result.test_counts)
+    sizes = {
+        "tasks": (len(result.task_sizes), MAX_TASKS),
+        "classes": (max(len(result.class_order), sum(result.task_sizes)), MAX_CLASSES),
+        "test images": (images, MAX_TEST_IMAGES),
+        "predictions": (predictions_in(result), MAX_PREDICTIONS),
+    }
+    for kind, (count, limit) in sizes.items():
+        if count > limit:
+            return f"it is oversized: it has more than {limit:,} {kind}"
+    limit = _BYTES_OF_A_LABEL * (2 * images + predictions_in(result)) + _BYTES_OF_HEADERS
+    # The file's own size first, because listing a million members takes long too.
+    if (folder / PREDICTIONS_FILE).stat().st_size <= limit:
+        with zipfile.ZipFile(folder / PREDICTIONS_FILE) as archive:
+            if sum(member.file_size for member in archive.infolist()) <= limit:
+                return ""
+    return f"{PREDICTIONS_FILE} is oversized: it holds more than the run's test images"
+
+
+class Reruns(NamedTuple):
+    digests: dict[str, str]
+    problems: list[str]
+    """A faulty line costs its own mark, and no other."""
+
+
+def read_reruns(folder: Path) -> Reruns:
+    path, found = folder / RERUNS_FILE, Reruns({}, [])
+    if not path.exists():
+        return found
+    lines: list[str] = []
+    try:
+        lines = read_text(path, MAX_TOML_BYTES).split("\n")
+        tables = read_toml(path)
+    except InputError as error:
+        found.problems.append(str(error))
+        tables = _sound_lines(lines)
+    for name, table in tables.items():
+        digest = table.get("digest") if isinstance(table, dict) else None
+        if not re.fullmatch(r"[0-9a-f]{64}", str(digest)):
+            fault = f"gives no `digest` of 64 hexadecimal digits for {name!r}"
+        elif not any(child.name == name for child in folder.iterdir()):
+            fault = f"names {name!r}, and there is no such entry"
+        else:
+            found.digests[name] = str(digest)
+            continue
+        start = re.compile(rf"""\s*\[?["']?{re.escape(name)}(?![\w-])""")
+        number = next((at for at, line in enumerate(lines, 1) if start.match(line)), 1)
+        found.problems.append(f"Line {number} of {path} {fault}. {_ADVICE}")
+    return found
+
+
+def _sound_lines(lines: list[str]) -> dict[str, Any]:
+    tables: dict[str, Any] = {}
+    # A record is a line with braces, or a [name] with the lines below it.
+    for record in re.split(r"(?m)^(?=[ \t]*\[|.*\{)|(?<=\})$", "\n".join(line[:300] for line in lines)):
+        with suppress(tomllib.TOMLDecodeError):
+            tables |= tomllib.loads(record) if len(record) < 600 else {}
+    return tables

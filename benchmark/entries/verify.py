@@ -1,26 +1,31 @@
-"""Checks an entry from its files alone. Nothing here imports or runs submitted code."""
+"""`clbench.verify`: checks an entry from its files. Only a rerun runs submitted code."""
 
+import logging
+import tempfile
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from clbench.entries import layout, limits
-from clbench.entries.layout import Manifest, Metadata, Plugin
-from clbench.entries.reruns import read_reruns
-from clbench.entries.rescore import faults_of, is_pinned, run_digest
-from clbench.entries.superseded import older_version
+from clbench.entries import layout
+from clbench.entries.layout import RERUNS_FILE, Manifest, Metadata, Plugin, is_entry, read_reruns
+from clbench.entries.rescore import faults_of, is_pinned, older_version, run_digest
 from clbench.errors import InputError
+from clbench.migrations.plugins import fingerprints_with
 from clbench.plugins.inputs import VALUE, digest_of
 from clbench.plugins.registry import add_ons, built_in_methods
-from clbench.plugins.source import fingerprints, source_files
+from clbench.plugins.source import source_files, source_fingerprint
 from clbench.protocol.benchmark import Benchmark
 from clbench.protocol.registry import benchmarks
 from clbench.results.identity import row_key, run_id
-from clbench.results.origin import Origin
 from clbench.results.ranking import label_of
-from clbench.results.schema import Result
+from clbench.results.schema import PLUGIN_FILE, Origin, Result
 from clbench.results.store import RESULT_FILE, read_result, read_results, result_files, without_duplicates
+
+DEFAULT_TOLERANCE = 2.0
+
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -65,7 +70,7 @@ def verify_entry(folder: Path) -> Verification:
 def _verify(found: Verification) -> None:
     folder = found.folder
     layout.require_name(found.name)
-    limits.require_modest_files(folder)
+    layout.require_modest_files(folder)
     found.metadata, found.manifest = layout.read_metadata(folder), layout.read_manifest(folder)
     listed = read_reruns(folder.resolve().parent).digests.get(found.name)
     rerun = listed == found.manifest.digest
@@ -75,7 +80,7 @@ def _verify(found: Verification) -> None:
             "The line has a typo, or the entry has changed since."
         )
     results, found.problems = read_results(sorted(folder.rglob(RESULT_FILE)), read_result)
-    if sum(map(limits.predictions_in, results.values())) > (most := limits.MAX_PREDICTIONS_OF_AN_ENTRY):
+    if sum(map(layout.predictions_in, results.values())) > (most := layout.MAX_PREDICTIONS_OF_AN_ENTRY):
         raise InputError(f"{folder} is oversized: its runs have more than {most:,} predictions. Divide it.")
     registered = benchmarks()
     for path, result in results.items():
@@ -221,11 +226,52 @@ def _method_faults(method: str, source: str, folder: Path, manifest: Manifest) -
 def _packed_fingerprints(folder: Path, plugin: Plugin, method: str) -> set[str]:
     files = {(folder / name).resolve() for name in plugin.files}
     try:
-        main = folder / layout.PLUGIN_FILE
-        if sum(file.stat().st_size for file in files) > limits.MAX_BYTES[".py"]:
+        main = folder / PLUGIN_FILE
+        if sum(file.stat().st_size for file in files) > layout.MAX_BYTES[".py"]:
             return set()
         if not files or (main.exists() and not source_files(main, {"": folder}) <= files):
             return set()
-        return set(fingerprints(files, plugin.built_in_digests.get(method, [])))
+        return {source_fingerprint(files), *fingerprints_with(files, plugin.built_in_digests.get(method, []))}
     except (OSError, ValueError, SyntaxError, IndexError, RecursionError):
         return set()
+
+
+def verify(
+    path: str | Path,
+    *,
+    rerun: bool = False,
+    tolerance: float = DEFAULT_TOLERANCE,
+    data_root: str | Path | None = None,
+    device: str | None = None,
+    out: str | Path | None = None,
+) -> list[Verification]:
+    """Check an entry, or each one in a folder of entries.
+
+    Only `rerun` executes an entry's code. It trains again, in `out` or a temporary folder, and fails any
+    accuracy that is more than `tolerance` points from the one claimed.
+    """
+    folder = Path(path).expanduser()
+    if not (folder.is_dir() and entries_in(folder)):
+        raise InputError(
+            f"{folder} is neither an entry nor a folder of entries. Make one with `clbench submit`."
+        )
+    if not tolerance >= 0:
+        raise InputError(f"--tolerance is in points of accuracy, 0 or more, not {tolerance}.")
+    if not rerun and (data_root or device or out or tolerance != DEFAULT_TOLERANCE):
+        log.warning("--tolerance, --data-root, --device and --out are used only with --rerun.")
+    # A folder among entries that lacks their files is a broken entry, not something to pass over.
+    members = (
+        [folder] if is_entry(folder) else [child for child in sorted(folder.glob("[!._]*")) if child.is_dir()]
+    )
+    found = list(map(verify_entry, members))
+    if strays := strays_in(folder):
+        found.append(Verification(folder, strays))
+    refuse_copies(found)
+    if typos := read_reruns(folder).problems:
+        found.append(Verification(folder / RERUNS_FILE, typos))
+    for entry in (entry for entry in found if rerun and entry.passed):
+        from clbench.entries.rerun import rerun_entry
+
+        with tempfile.TemporaryDirectory() as scratch:
+            rerun_entry(entry, tolerance, data_root, device, Path(out or scratch).expanduser() / entry.name)
+    return found

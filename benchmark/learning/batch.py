@@ -1,22 +1,84 @@
-"""What a loss is given: a batch, or with micro-batches or several processes a part of one."""
+"""What a loss is given: a batch or a part of one, and the harness's side of the task that it is from."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
+from weakref import WeakSet
 
 import numpy as np
 from torch import Tensor
 from torch.nn import functional as F
 
-from clbench.data.images import Indices
+from clbench.data.images import ImageSet, Indices
+from clbench.errors import RunError
 from clbench.learning import distributed
-from clbench.learning.context import TaskContext
-from clbench.learning.device_images import DeviceImages, Picture, has_own_memory, uploaded
-from clbench.learning.feeding import to_device
+from clbench.learning.batching import Share
+from clbench.learning.checkpoints import Checkpoints
+from clbench.learning.classifier import Classifier
+from clbench.learning.feeding import (
+    DeviceImages,
+    Picture,
+    ResidentImages,
+    has_own_memory,
+    to_device,
+    uploaded,
+)
+from clbench.learning.frozen import FeatureCache
+from clbench.learning.journal import Journal
+from clbench.learning.meter import Meter
 from clbench.learning.randomness import Position, random_at
-from clbench.learning.shares import Share
+from clbench.learning.structure import MethodState
+from clbench.learning.transforms import Transform
 from clbench.learning.views import DRAWS_PER_VIEW, View, draw_view
+
+
+@dataclass
+class Offers:
+    """What the parts of one batch have offered to a Memory."""
+
+    made: dict[int, int] = field(default_factory=dict)
+    """For each part, the images of all its calls, counted for the whole batch."""
+    taken: dict[int, tuple[int, dict[str, Any]]] = field(default_factory=dict)
+    """By an image's turn: its place in the memory, and its slot."""
+
+
+@dataclass
+class TaskContext:
+    method: Classifier
+    state: MethodState
+    seed: int
+    index: int
+    count: int
+    class_count: int
+    classes: range
+    class_names: Sequence[str]
+    revisited: tuple[int, ...]
+    transform: Transform
+    meter: Meter
+    checkpoints: Checkpoints
+    feature_cache: FeatureCache
+    journal: Journal
+    resident: ResidentImages
+    """The run's training images, where they stay on the device."""
+    micro_batch: int | None = None
+    offers: dict[Any, Offers] = field(default_factory=dict)
+    """What waits to enter each memory until all parts of the batch are done."""
+    filled_memories: WeakSet[Any] = field(default_factory=WeakSet)
+    history: Sequence[tuple[ImageSet, Indices]] | None = None
+    """The images and labels of each earlier task, for a method that has declared Need.HISTORY."""
+    history_bytes: int = 0
+    budget: int | None = None
+    """In pretraining, the images that calls of `fit` may still train on."""
+    fit_calls: int = 0
+    closed: bool = False
+
+    def require_open(self) -> None:
+        if self.closed:
+            raise RunError(
+                f"Task {self.index} was used after its learn() returned. Keep statistics in buffers, "
+                "and old images in a clbench.Memory."
+            )
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -1,24 +1,79 @@
-"""The processes that share one run under `torchrun`. With a single process, all of this does nothing."""
+"""Ends every process of a `torchrun` job soon after one has failed.
+
+A process that waits for the others inside NCCL runs no signal handler, and torchrun on another node may not
+hear of the failure at all. So a thread watches for it in the job's key-value store.
+"""
 
 import atexit
+import itertools
+import logging
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from datetime import timedelta
-from typing import Any, TypeVar
+from threading import Event, Thread
+from typing import Any, NoReturn, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch import distributed as dist
+from torch.nn import functional as F
+from torch.nn.modules._functions import SyncBatchNorm
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.overrides import TorchFunctionMode
 
 from clbench.interrupts import Terminated
-from clbench.learning.watchdog import exit_at_once, failing_together
+from clbench.learning import distributed
+
+SECONDS_BETWEEN_LOOKS = 1.0
+# Where all fail alike, each gets the time to say why.
+GRACE_SECONDS = 5.0
+
+_calls = itertools.count()
 
 # The others wait while the first process saves, or waits for a lock.
 TIMEOUT = timedelta(hours=2)
 
 T = TypeVar("T")
+
+
+@contextmanager
+def failing_together() -> Iterator[None]:
+    store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+    key = f"clbench/failed/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{next(_calls)}"
+    finished = Event()
+    watcher = Thread(target=_watch, args=(store, key, finished), daemon=True)
+    watcher.start()
+    try:
+        yield
+    except Exception:
+        with suppress(dist.DistError):
+            store.set(key, os.environ["RANK"])
+        raise
+    finally:
+        finished.set()
+        watcher.join()
+
+
+def _watch(store: dist.Store, key: str, finished: Event) -> None:
+    try:
+        while not store.check([key]):
+            if finished.wait(SECONDS_BETWEEN_LOOKS):
+                return
+        cause = f"Process {store.get(key).decode()} has failed"
+    except dist.DistError:
+        cause = "The first node has gone"
+    if not finished.wait(GRACE_SECONDS):
+        logging.getLogger(__name__).error("%s, so this one stops. Saved work is kept.", cause)
+        exit_at_once(1)
+
+
+def exit_at_once(status: int) -> NoReturn:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError):
+            stream.flush()
+    os._exit(status)
 
 
 def under_torchrun() -> bool:
@@ -131,3 +186,49 @@ def interleaved(own: list[Tensor]) -> list[Tensor]:
         return own
     parts = gathered([item.cpu() for item in own])
     return [parts[number % size()][number // size()] for number in range(sum(map(len, parts)))]
+
+
+def has_live_batchnorm(module: nn.Module) -> bool:
+    return any(isinstance(part, _BatchNorm) and part.training for part in module.modules())
+
+
+class SharedBatchNorm(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        return (_batch_norm if func is F.batch_norm else func)(*args, **(kwargs or {}))
+
+
+def _batch_norm(
+    inputs: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    if not training:
+        return F.batch_norm(inputs, running_mean, running_var, weight, bias, False, momentum, eps)
+    if inputs.is_cuda:
+        statistics = running_mean, running_var, eps, momentum
+        return SyncBatchNorm.apply(inputs, weight, bias, *statistics, dist.group.WORLD, distributed.size())
+    axes, shape = [0, *range(2, inputs.ndim)], (-1, *[1] * (inputs.ndim - 2))
+    own_count = inputs.numel() // inputs.shape[1]
+    variance, mean = torch.var_mean(inputs.float(), dim=axes, correction=0)
+    # In float64, because the variance is a difference of these sums.
+    variance, mean = (
+        part.double().nan_to_num() if not own_count else part.double() for part in (variance, mean)
+    )
+    count, total, squares = distributed.summed(
+        own_count * torch.stack([torch.ones_like(mean), mean, variance + mean**2])
+    )
+    mean, variance = (total / count).float(), (squares / count - (total / count) ** 2).clamp(min=0).float()
+    if running_mean is not None and running_var is not None:
+        with torch.no_grad():
+            running_mean.lerp_(mean, momentum)
+            running_var.lerp_(variance * (count / (count - 1)).float(), momentum)
+    scale = (variance + eps).rsqrt() * (1 if weight is None else weight)
+    shift = (0 if bias is None else bias) - mean * scale
+    return torch.addcmul(shift.view(shape), inputs, scale.view(shape)).to(inputs.dtype)

@@ -1,4 +1,4 @@
-"""Frozen backbones, whose features are computed once and kept on disk."""
+"""What decides a network's output besides its `state_dict`, and whether we can know all of it."""
 
 import logging
 import time
@@ -6,33 +6,107 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from inspect import isfunction
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import timm
 import torch
+from pydantic import BaseModel
 from safetensors import SafetensorError
 from torch import Tensor, nn
+from torch.nn.modules import module as torch_modules
 
 from clbench.backbones.compute_mode import ComputeMode
 from clbench.backbones.model import Backbone
-from clbench.data.images import ImageSet
+from clbench.data.images import ImageSet, canonical_order
 from clbench.errors import RunError
 from clbench.files import fingerprint, remove_leftovers
 from clbench.learning.classifier import Classifier
 from clbench.learning.feeding import made_ahead, overlaps
 from clbench.learning.meter import FlopRate, Meter
-from clbench.learning.network_state import description, has_own_layers, is_self_contained
 from clbench.learning.passes import eval_mode, inference_batch_size
 from clbench.learning.randomness import random_at
 from clbench.learning.state import digest, load_tree, save_tree
 from clbench.learning.transforms import Transform
 from clbench.progress import progress_bar
+from clbench.protocol.settings import Training
+
+_LIBRARIES = ("torch.", "timm.", "clbench.backbones.")
+_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
+# In eval mode, which is all that gets cached, BatchNorm uses its stored statistics either way.
+_ONLY_FOR_TRAINING = frozenset({"training", "batchnorm_statistics_frozen"})
 
 SECONDS_TO_WRITE = 600
 _TEST_TRANSFORM = {"image_size", "mean", "std", "test_crop", "keep_aspect"}
 
+
 log = logging.getLogger(__name__)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    of_all = torch_modules._global_forward_hooks or torch_modules._global_forward_pre_hooks
+    return bool(module._forward_hooks or module._forward_pre_hooks or of_all)
+
+
+def has_own_layers(network: nn.Module) -> bool:
+    return not all(_is_of_a_library(type(part)) for part in network.modules())
+
+
+def is_self_contained(network: nn.Module) -> bool:
+    """False if its output may depend on something outside it, such as an adapter that a hook calls."""
+    parts = list(network.modules())
+    if any(map(_is_patched_library_class, set(map(type, parts)))):
+        return False
+    return not any(has_hooks(part) or _holds_unregistered_state(part) for part in parts)
+
+
+def description(network: nn.Module) -> list[Any]:
+    """Settings such as the kind of pooling change the output without showing in the `state_dict`."""
+    return [
+        (
+            name,
+            type(part).__name__,
+            part.extra_repr(),
+            {key: repr(value) for key, value in _own_attributes(part).items() if _is_plain(value)},
+            digest([part._buffers.get(key) for key in sorted(part._non_persistent_buffers_set)]),
+        )
+        for name, part in network.named_modules()
+    ]
+
+
+def _is_of_a_library(cls: type) -> bool:
+    return cls.__module__.startswith(_LIBRARIES)
+
+
+def _is_patched_library_class(cls: type) -> bool:
+    members = (item for base in cls.__mro__ if _is_of_a_library(base) for item in vars(base).items())
+    homes = {
+        value.__globals__.get("__name__", "")
+        for name, value in members
+        if "forward" in name and isfunction(value)
+    }
+    return not all(home.startswith(_LIBRARIES) for home in homes)
+
+
+def _own_attributes(module: nn.Module) -> dict[str, Any]:
+    names = vars(module).keys() - _OF_EVERY_MODULE - _ONLY_FOR_TRAINING
+    return {name: vars(module)[name] for name in names}
+
+
+def _holds_unregistered_state(module: nn.Module) -> bool:
+    attributes, cls = _own_attributes(module), type(module)
+    if any(callable(getattr(cls, name, None)) for name in attributes):
+        return True  # One of its methods has been replaced.
+    if _is_of_a_library(cls):
+        return any(isinstance(value, Tensor | nn.Module) for value in attributes.values())
+    return not all(map(_is_plain, attributes.values()))
+
+
+def _is_plain(value: object) -> bool:
+    if isinstance(value, list | tuple):
+        return all(map(_is_plain, value))
+    return value is None or isinstance(value, str | int | float | BaseModel)
 
 
 class Frozen:
@@ -79,7 +153,8 @@ def frozen_embed(method: Classifier) -> Frozen | None:
     embed: object = method.embed
     if (
         getattr(embed, "__func__", None) is Classifier.embed
-        and getattr(method.config, "backbone_lr", None) == 0
+        and isinstance(method.config, Training)
+        and method.config.freezes_backbone
     ):
         # The rate only says that caching would pay. Nobody has vouched for a method's own layers here.
         backbone = getattr(embed, "__self__", method).backbone
@@ -116,7 +191,7 @@ class FeatureCache:
         return features
 
     def features(self, frozen: Frozen, images: ImageSet, view: int | None = None) -> Tensor:
-        """A hit costs as much as a miss, so the order of runs is moot."""
+        """Cached features are charged as if computed, so a run's cost does not depend on earlier runs."""
         if self._rate.per_image is None or not self.fixed_weights:
             with self.meter.watching(False):
                 sample = self.transform.plain(images.read([0]))
@@ -137,11 +212,12 @@ class FeatureCache:
             progress_bar("Features", len(images)) as advance,
         ):
             folder = self.folder / self._key(frozen.backbone, view) if _is_cacheable(frozen) else None
-            parts, checked = [], False
-            for members in images.by_class():
+            parts, checked, order = [], False, canonical_order(images.labels, images.digests)
+            for members in images.select(order).by_class():
                 path = folder and folder / f"{members.fingerprint}.safetensors"
                 features, seconds = _stored(path)
-                self.meter.counts.cached_seconds += seconds * (path not in self._met)
+                if path not in self._met:
+                    self.meter.counts.cached_seconds += seconds
                 self._met.add(path)
                 if features is None:
                     if not checked:
@@ -149,7 +225,7 @@ class FeatureCache:
                     features, checked = self._embed(frozen, members, view, path), True
                 parts.append(features)
                 advance(len(members))
-            return torch.cat(parts).to(self.transform.device)
+            return torch.cat(parts)[torch.from_numpy(order.argsort())].to(self.transform.device)
 
     def require_unchanged(self, backbone: nn.Module) -> None:
         if self.fixed_weights and self.fixed_weights != digest(backbone.state_dict()):

@@ -9,9 +9,8 @@ from torch import Tensor, nn
 
 from clbench.errors import RunError
 from clbench.learning import distributed
-from clbench.learning.batch import Batch, Contents, make_batch
-from clbench.learning.context import Offers
-from clbench.learning.device_images import Picture
+from clbench.learning.batch import Batch, Contents, Offers, make_batch
+from clbench.learning.feeding import Picture
 from clbench.learning.task import Selection, Task, as_positions
 
 

@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -145,13 +145,12 @@ class Meter:
         self._started = time.monotonic() - state["seconds"]
         self._phases, self._phase_started = defaultdict(float, state["phases"]), time.monotonic()
 
-    def add(self, state: dict[str, Any]) -> None:
-        """Take on another meter's work. Sizes are peaks, so they do not add up."""
-        for name, value in state["counts"].items():
-            own = getattr(self.counts, name)
-            setattr(self.counts, name, max(own, value) if name in _PEAKS else own + value)
-        self._started -= state["seconds"]
-        for name, seconds in state["phases"].items():
+    def add(self, cost: Mapping[str, Any]) -> None:
+        """Take on the cost of another run. Sizes are peaks, so they do not add up."""
+        for name, own in asdict(self.counts).items():
+            setattr(self.counts, name, max(own, cost[name]) if name in _PEAKS else own + cost[name])
+        self._started -= cost["seconds"]
+        for name, seconds in cost["phases"].items():
             self._phases[name] += seconds
 
     def _switch(self, watching: bool) -> None:

@@ -1,14 +1,21 @@
 """The class that every method extends."""
 
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from copy import deepcopy
 from enum import StrEnum
 from typing import Any, ClassVar
 
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
 from clbench.backbones.model import Backbone
 from clbench.learning.classifier import Classifier
+from clbench.learning.frozen import Frozen
 from clbench.learning.head import LinearHead
 from clbench.learning.task import Task
-from clbench.protocol.access import Sees, StartsFrom
-from clbench.protocol.settings import Recipe, Settings, Training
+from clbench.protocol.settings import Recipe, Sees, Settings, StartsFrom, Training
 
 
 class Need(StrEnum):
@@ -55,7 +62,7 @@ class Method(Classifier):
         if isinstance(config, Training):
             if config.fresh_norm:
                 backbone.reset_final_norm()
-            if config.batchnorm == "frozen" or getattr(config, "backbone_lr", None) == 0:
+            if config.batchnorm == "frozen" or config.freezes_backbone:
                 backbone.freeze_batchnorm_statistics()
 
     @classmethod
@@ -65,3 +72,60 @@ class Method(Classifier):
 
     def learn(self, task: Task) -> None:
         raise NotImplementedError(f"{type(self).__name__} must define learn(self, task).")
+
+
+class RateSweep(Method):
+    """Trains each of `heads` as it would its only one. The Config needs an `lr`.
+
+    In a sweep the harness adds a head for each further rate, so that one pass over the features serves all.
+    """
+
+    trains_backbone = False
+
+    def __init__(self, backbone: Backbone, config: Any) -> None:
+        super().__init__(backbone, config)
+        self.embed = Frozen(backbone)
+        self._rates: Sequence[float] = [config.lr]
+        self._rivals = nn.ModuleList()
+
+    @property
+    def heads(self) -> list[Any]:
+        return [self.head, *self._rivals]
+
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        pairs = zip(self.heads, self._rates, strict=True)
+        return [{"params": head.parameters(), "lr": rate} for head, rate in pairs]
+
+    def logits_of_heads(self, features: Tensor, first_class: int = 0) -> Sequence[Tensor]:
+        """Each head's logits from `first_class` on, out of one matrix product."""
+        rows = [[part[first_class:] for part in head.as_linear()] for head in self.heads]
+        weights, biases = (torch.cat(parts) for parts in zip(*rows, strict=True))
+        return F.linear(features, weights, biases).chunk(len(rows), dim=1)
+
+    def add_heads(self, rates: Sequence[float]) -> None:
+        self._rates, self._rivals = rates, nn.ModuleList(deepcopy(self.head) for _ in rates[1:])
+
+    @contextmanager
+    def only_head(self, index: int) -> Iterator[None]:
+        """Be the method that the rate at `index` alone would have made."""
+        before = self.head, self._rivals
+        self.head, self._rivals = self.heads[index], nn.ModuleList()
+        try:
+            yield
+        finally:
+            self.head, self._rivals = before
+
+    @staticmethod
+    def state_of_head(state: Mapping[str, Any], index: int) -> dict[str, Any]:
+        """From a captured state, the one that the rate at `index` alone would have left."""
+        own = f"_rivals.{index - 1}." if index else "head."
+
+        def renamed(items: Mapping[str, Any]) -> dict[str, Any]:
+            shared = {key: item for key, item in items.items() if not key.startswith(("head.", "_rivals."))}
+            return shared | {
+                f"head.{key.removeprefix(own)}": items[key] for key in items if key.startswith(own)
+            }
+
+        return {
+            kind: renamed(state.get(kind, {})) for kind in ("values", "trainable", "strides", "unchanged")
+        }

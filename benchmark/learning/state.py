@@ -14,9 +14,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from clbench.checksums import UNSEALED, require_sound, seal
 from clbench.errors import RunError
-from clbench.files import atomic_path
+from clbench.files import UNSEALED, atomic_path, require_sound, seal
 
 FORMAT_VERSION = 2
 """Version 2 is for a method's state with its `structure`. All other files are still written as version 1."""

@@ -15,8 +15,7 @@ from torch import Tensor
 
 from clbench.backbones.compute_mode import image_layout
 from clbench.data.images import Indices, Pixels
-from clbench.learning.device_images import DeviceImages, has_own_memory, uploaded
-from clbench.learning.feeding import to_device
+from clbench.learning.feeding import DeviceImages, has_own_memory, to_device, uploaded
 from clbench.protocol.benchmark import Pipeline
 
 MAX_PADDED_PIXELS = 2**25

@@ -1,25 +1,77 @@
-"""The strongly augmented views of self-supervised learning, at BYOL's strengths (Grill et al., 2020)."""
+"""Colour changes on batches of images from 0 to 1, with one strength for each image."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import torch
 from PIL import Image
 from torch import Tensor
+from torch.nn import functional as F
 
 from clbench.data.images import Pixels
 from clbench.errors import RunError
-from clbench.learning import colour
-from clbench.learning.device_images import DeviceImages
-from clbench.learning.feeding import to_device
+from clbench.learning.feeding import DeviceImages, to_device
 from clbench.learning.transforms import DRAWS_PER_IMAGE, Transform, resample, resized_crop
+
+_LUMA = (0.2989, 0.587, 0.114)
 
 BRIGHTNESS, CONTRAST, SATURATION, HUE = 0.4, 0.4, 0.2, 0.1
 BLUR_SIGMAS = (0.1, 2.0)
 MIN_FOREGROUND = 0.05
 _OWN_DRAWS = 11
 DRAWS_PER_VIEW = _OWN_DRAWS + DRAWS_PER_IMAGE
+
+
+def each(values: Tensor) -> Tensor:
+    return values.view(-1, 1, 1, 1)
+
+
+def greyscale(images: Tensor) -> Tensor:
+    red, green, blue = images.split(1, dim=1)
+    return _LUMA[0] * red + _LUMA[1] * green + _LUMA[2] * blue
+
+
+def add_brightness(images: Tensor, amounts: Tensor) -> Tensor:
+    """Added, as in BYOL's code; torchvision multiplies."""
+    return (images + each(amounts)).clamp_(0, 1)
+
+
+def scale_contrast(images: Tensor, factors: Tensor) -> Tensor:
+    return torch.lerp(greyscale(images).mean(dim=(2, 3), keepdim=True), images, each(factors)).clamp_(0, 1)
+
+
+def scale_saturation(images: Tensor, factors: Tensor) -> Tensor:
+    return torch.lerp(greyscale(images), images, each(factors)).clamp_(0, 1)
+
+
+def turn_hue(images: Tensor, turns: Tensor) -> Tensor:
+    """Move round the HSV hexagon, which keeps each pixel's largest and smallest channel."""
+    red, green, blue = images.split(1, dim=1)
+    value = images.amax(dim=1, keepdim=True)
+    chroma = value - images.amin(dim=1, keepdim=True)
+    scaled_hue = torch.where(
+        value == red,
+        green - blue,
+        torch.where(value == green, blue - red + 2 * chroma, red - green + 4 * chroma),
+    )
+    hue = scaled_hue / chroma.clamp(min=1e-8) + 6 * each(turns)
+    places = (hue + torch.arange(5, 0, -2, device=images.device).view(1, 3, 1, 1)) % 6
+    return value - chroma * torch.minimum(places, 4 - places).clamp_(0, 1)
+
+
+def blurred(images: Tensor, sigmas: Tensor, radius: int) -> Tensor:
+    """A Gaussian, with the edges mirrored."""
+    offsets = torch.arange(-radius, radius + 1, device=images.device)
+    kernels = (-0.5 * (offsets / sigmas[:, None]).square()).softmax(dim=1).repeat_interleave(3, dim=0)
+    planes = F.pad(images, [radius] * 4, mode="reflect").flatten(0, 1)[None]
+    planes = F.conv2d(planes, kernels[:, None, None, :], groups=len(kernels))
+    return F.conv2d(planes, kernels[:, None, :, None], groups=len(kernels)).view(images.shape)
+
+
+def solarised(images: Tensor) -> Tensor:
+    return torch.where(images < 0.5, images, 1 - images)
 
 
 @dataclass(frozen=True)
@@ -66,18 +118,18 @@ def draw_view(
         return to_device(np.flatnonzero(draw < probability), device)
 
     if len(which := chosen(jitter, view.jitter)):
-        part = colour.add_brightness(images[which], BRIGHTNESS * signed[0, which])
-        part = colour.scale_contrast(part, 1 + CONTRAST * signed[1, which])
-        part = colour.scale_saturation(part, 1 + SATURATION * signed[2, which])
-        images[which] = colour.turn_hue(part, HUE * signed[3, which])
+        part = add_brightness(images[which], BRIGHTNESS * signed[0, which])
+        part = scale_contrast(part, 1 + CONTRAST * signed[1, which])
+        part = scale_saturation(part, 1 + SATURATION * signed[2, which])
+        images[which] = turn_hue(part, HUE * signed[3, which])
     if len(which := chosen(grey, view.grey)):
-        images[which] = colour.greyscale(images[which])
+        images[which] = greyscale(images[which])
     if len(which := chosen(blur, view.blur)):
         narrowest, widest = BLUR_SIGMAS
         sigmas = narrowest + (widest - narrowest) * (signed[4, which] + 1) / 2
-        images[which] = colour.blur(images[which], sigmas, max(1, size // 20))
+        images[which] = blurred(images[which], sigmas, max(1, size // 20))
     if len(which := chosen(solarise, view.solarise)):
-        images[which] = colour.solarise(images[which])
+        images[which] = solarised(images[which])
     return transform.normalised(images.mul_(255))
 
 

@@ -72,7 +72,7 @@ class MethodRecord(Record):
             # Any other name could be the path of a file beside the model.
             if base not in methods() or methods()[base].origin not in ("built-in", "package"):
                 raise InputError(f"The model in {run} needs the method {base}. Install its package.")
-            return f"{base}@{self.version}{suffix}" if self.version else self.name
+            return self.name
         copy = run / SOURCE_FOLDER
         raise_together(self._faults(copy))
         if not (trust_code or _is_trusted(copy, self.main)):

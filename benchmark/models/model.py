@@ -9,8 +9,7 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from clbench.data.decode import as_pixels, decode, is_clipped, open_image, shrink
-from clbench.data.images import Pixels
+from clbench.data.images import Pixels, as_pixels, decode, is_clipped, open_image, shrink
 from clbench.errors import InputError
 from clbench.files import read_bytes
 from clbench.learning.method import Method

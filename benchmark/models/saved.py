@@ -1,26 +1,30 @@
 """`model.safetensors`: all weights of a trained method, and all that it takes to build it again."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from pydantic import field_serializer, field_validator
 from safetensors import SafetensorError
 from torch import Tensor
 
 from clbench.backbones.blueprint import Blueprint
-from clbench.backbones.info import BackboneInfo
+from clbench.backbones.catalog import BackboneInfo
 from clbench.backbones.source import BackboneSource
+from clbench.data.dataset import Dataset, SplitName, is_among
+from clbench.data.images import ImageSet
 from clbench.errors import InputError
 from clbench.learning.memory import Memory
 from clbench.learning.method import Method
-from clbench.learning.method_state import MethodState
 from clbench.learning.passes import eval_mode
 from clbench.learning.randomness import globals_restored, seed_globals
 from clbench.learning.state import FORMAT_VERSION, StateError, load_tree, save_tree
-from clbench.models.learnt_images import LearntImages
+from clbench.learning.structure import MethodState
+from clbench.migrations.models import model_settings, model_state
 from clbench.models.method_code import MethodRecord
 from clbench.protocol.benchmark import Pipeline
 from clbench.protocol.settings import Settings, validated
@@ -28,7 +32,27 @@ from clbench.results.schema import Record
 from clbench.results.store import MEMORY_FILE, MODEL_FILE, finished_run
 
 # As a share of the logits' size. It leaves room for another device's arithmetic.
-WITNESS_TOLERANCE = 0.02
+LOGIT_TOLERANCE = 0.02
+
+
+@dataclass(frozen=True)
+class LearntImages:
+    digests: dict[str, Tensor] = field(default_factory=dict)
+    """SHA-256 digests of `pixels`, and for a set that was too large to decode, of `files`."""
+    is_complete: bool = True
+    """False for a model that descends from one which did not record them."""
+
+    def plus(self, images: ImageSet) -> Self:
+        kind, new = "files" if images.store.is_streamed else "pixels", torch.from_numpy(images.digests.copy())
+        joined = torch.cat([self.digests.get(kind, new[:0]), new])
+        return type(self)(self.digests | {kind: joined}, self.is_complete)
+
+    def among(self, images: ImageSet, dataset: Dataset, split: SplitName) -> NDArray[np.bool_]:
+        """For each of these own images, whether it has been learnt."""
+        found = np.zeros(len(images), dtype=bool)
+        for kind, learnt in self.digests.items():
+            found |= is_among(dataset.digests_as(images, split, streamed=kind == "files"), learnt.numpy())
+        return found
 
 
 class ModelCard(Record):
@@ -65,8 +89,8 @@ class SavedModel:
     path: Path
     card: ModelCard
     state: dict[str, Any]
-    witness: Tensor
-    """Its logits for two fixed patterns, by which a rebuilt model shows that it is the same."""
+    logits: Tensor
+    """For two fixed patterns, by which a rebuilt model shows that it is the same."""
     learnt: LearntImages
 
     @classmethod
@@ -134,7 +158,7 @@ class SavedModel:
             save_tree(
                 self.path.with_name(MEMORY_FILE), {"run": card.run, "memories": memories}, FORMAT_VERSION
             )
-        content = {"card": card.model_dump(), "state": shared.state, "witness": self.witness}
+        content = {"card": card.model_dump(), "state": shared.state, "witness": self.logits}
         save_tree(self.path, content | {"learnt": vars(self.learnt)}, FORMAT_VERSION)
 
     @property
@@ -155,8 +179,18 @@ class SavedModel:
             card.weights,
         )
 
+    @property
+    def settings(self) -> dict[str, Any]:
+        return model_settings(self.card.method.name, self.card.method.version, self.card.config)
+
     def config(self, cls: type[Method]) -> Settings:
-        return validated(cls.Config, self.card.config, "setting")
+        return validated(cls.Config, self.settings, "setting")
+
+    def load_into(self, method: Method, state: MethodState, device: torch.device) -> None:
+        """`method` is newly built, and `state` was made from it."""
+        state.restore(
+            model_state(method, self.card.method.name, self.card.method.version, self.state), device
+        )
 
     def untrained(self, cls: type[Method], config: Settings) -> Method:
         with globals_restored():
@@ -166,18 +200,18 @@ class SavedModel:
     def rebuilt(self, cls: type[Method]) -> Method:
         """On the CPU, in float32. Raises StateError unless it is the model that was saved."""
         method = self.untrained(cls, self.config(cls))
-        MethodState(method).restore(self.state, torch.device("cpu"))
-        logits, finite = witness_of(method, self.card.pipeline.size), self.witness.isfinite()
-        size = float(self.witness[finite].abs().max()) if finite.any() else 0
-        if logits.shape != self.witness.shape or not torch.allclose(
-            logits, self.witness, rtol=0, atol=WITNESS_TOLERANCE * size, equal_nan=True
+        self.load_into(method, MethodState(method), torch.device("cpu"))
+        logits, finite = logits_of_patterns(method, self.card.pipeline.size), self.logits.isfinite()
+        size = float(self.logits[finite].abs().max()) if finite.any() else 0
+        if logits.shape != self.logits.shape or not torch.allclose(
+            logits, self.logits, rtol=0, atol=LOGIT_TOLERANCE * size, equal_nan=True
         ):
             raise StateError("Built again, the model gives other logits than it did after training.")
         return method
 
 
 @torch.no_grad()
-def witness_of(method: Method, size: int) -> Tensor:
+def logits_of_patterns(method: Method, size: int) -> Tensor:
     waves = torch.arange(2 * 3 * size**2, dtype=torch.float64).mul(math.tau / (size + 0.37)).sin()
     images = waves.float().view(2, 3, size, size).to(next(method.backbone.parameters()).device)
     with globals_restored(), eval_mode(method), method.backbone.compute_mode.in_float32():

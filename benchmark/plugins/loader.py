@@ -1,19 +1,22 @@
-"""From a method's name to its class, its add-ons and the fingerprint of its source."""
+"""Running a plug-in file without letting its folder shadow installed packages."""
 
+import linecache
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache
-from importlib import import_module
+from importlib import import_module, invalidate_caches
 from importlib.util import find_spec
+from inspect import isclass
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from clbench.errors import InputError, unknown_name
-from clbench.learning.method import Method
+from clbench.files import fingerprint
+from clbench.learning.method import Method, Need
 from clbench.plugins.classes import LiveClass
-from clbench.plugins.code import Code
-from clbench.plugins.importing import import_file
 from clbench.plugins.inputs import Inputs, watching
 from clbench.plugins.registry import (
     MethodEntry,
@@ -23,11 +26,82 @@ from clbench.plugins.registry import (
     built_in_versions,
     find_method,
 )
-from clbench.plugins.rules import check_declarations
-from clbench.plugins.source import Source, SourceFingerprints, explain, fingerprints
-from clbench.protocol.settings import setting_fields
+from clbench.plugins.source import Code, Source, explain, source_fingerprint
+from clbench.protocol.settings import Sees, Settings, StartsFrom, setting_fields
+
+_plugin_folders: set[str] = set()
+_neighbour_modules: set[str] = set()
 
 MethodName = str | Path | type[Method]
+
+
+def import_file(path: Path) -> ModuleType:
+    """Compiled afresh each time: cached bytecode could miss an edit made within the same second."""
+    module = ModuleType(f"clbench_plugin_{fingerprint(str(path))[:12]}")
+    module.__file__ = str(path)
+    sys.modules[module.__name__] = module
+    linecache.checkcache(str(path))
+    with _neighbours_importable(path.parent):
+        exec(compile(path.read_bytes(), str(path), "exec", dont_inherit=True), vars(module))
+    return module
+
+
+@contextmanager
+def _neighbours_importable(folder: Path) -> Iterator[None]:
+    """The folder goes last on the path, so a `datasets/` in it cannot hide the library.
+
+    Two plug-ins may each have a `utils.py`, so the neighbours of earlier ones are set aside first.
+    """
+    for name in _neighbour_modules:
+        sys.modules.pop(name, None)
+    _neighbour_modules.clear()
+    sys.path[:] = [entry for entry in sys.path if entry not in _plugin_folders]
+    if str(folder) not in sys.path:
+        _plugin_folders.add(str(folder))
+        sys.path.append(str(folder))
+    invalidate_caches()
+    before = set(sys.modules)
+    try:
+        yield
+    finally:
+        for name in set(sys.modules) - before:
+            top = folder / name.partition(".")[0]
+            file = Path(vars(sys.modules[name]).get("__file__") or "")
+            if file == top.with_suffix(".py") or top in file.parents:
+                _neighbour_modules.add(name)
+        sys.path.extend(sorted(_plugin_folders - set(sys.path)))
+
+
+def check_declarations(cls: Any, name: str) -> None:
+    if not (isclass(cls) and issubclass(cls, Method)):
+        raise InputError(f"{name} is not a subclass of clbench.Method. See `clbench new-method`.")
+    if cls.learn is Method.learn:
+        raise InputError(f"{name} must define learn(self, task).")
+    if not (isclass(cls.Config) and issubclass(cls.Config, Settings)):
+        raise InputError(f"The Config of {name} must be a subclass of clbench.Recipe or clbench.Settings.")
+    if Need.BUDGET in cls.needs:
+        if cls.sees not in tuple(Sees) or cls.starts_from not in (StartsFrom.PARENT, StartsFrom.RANDOM):
+            raise InputError(
+                f"{name} is a pretraining strategy, so `sees` must be Sees.CURRENT (B), SO_FAR (A and B) or "
+                "PREVIOUS_STAGE (A), and `starts_from` StartsFrom.PARENT (stage A) or RANDOM."
+            )
+        if cls.needs & {Need.MEMORY, Need.HISTORY}:
+            raise InputError(
+                f"{name} is a pretraining strategy, and stage A fills no memory. To replay A, declare "
+                "`sees = Sees.SO_FAR` and choose images with task.select."
+            )
+    elif cls.sees not in (Sees.CURRENT, Sees.SO_FAR, Sees.ALL) or cls.starts_from not in (
+        StartsFrom.PRETRAINED,
+        StartsFrom.RANDOM,
+    ):
+        raise InputError(
+            f"In {name}, `sees` must be Sees.CURRENT, SO_FAR or ALL, and `starts_from` StartsFrom.PRETRAINED "
+            "or RANDOM. A pretraining strategy has more choices, and declares Need.BUDGET."
+        )
+    if Need.MEMORY in cls.needs and "memory_size" not in setting_fields(cls.Config):
+        raise InputError(
+            f"{name} needs memory, so its Config must have `memory_size: int`, the most images kept."
+        )
 
 
 @dataclass(frozen=True)
@@ -36,7 +110,7 @@ class LoadedMethod:
     cls: type[Method]
     built_in: bool
     source: Source
-    fingerprints: SourceFingerprints
+    fingerprint: str
     versions: dict[str, int]
     code: Code
     inputs: Inputs = field(default_factory=dict)
@@ -56,10 +130,6 @@ class LoadedMethod:
         """Without the variables that its runs change, such as a list of losses."""
         now = self.inputs if self.given else LiveClass(self.cls).values
         return {name: digest for name, digest in self.inputs.items() if now.get(name) == digest}
-
-    @property
-    def fingerprint(self) -> str:
-        return self.fingerprints.syntax
 
     @property
     def base_name(self) -> str:
@@ -86,8 +156,7 @@ def load_method(name: MethodName) -> LoadedMethod:
     loaded = _loaded(
         "+".join([entry.name, *extensions]), cls, source, code, built_in=entry.origin == "built-in"
     )
-    versions = loaded.versions | ({entry.name: entry.version} if entry.version else {})
-    return replace(loaded, versions=versions, inputs=inputs, given=str(name))
+    return replace(loaded, inputs=inputs, given=str(name))
 
 
 def _loaded(
@@ -100,9 +169,7 @@ def _loaded(
             key for key, entry in (built_in_methods() | add_ons()).items() if entry.built_in_file in files
         ]
     versions = {part: built_in_versions()[part] for part in parts}
-    return LoadedMethod(
-        name, cls, built_in, source, fingerprints(source.own_files, source.built_in_digests), versions, code
-    )
+    return LoadedMethod(name, cls, built_in, source, source_fingerprint(source.own_files), versions, code)
 
 
 @cache
@@ -187,8 +254,7 @@ def _from_class(cls: type[Method]) -> LoadedMethod:
     if name is None or "<locals>" in cls.__qualname__:
         source = Source(built_in_files=frozenset(live.built_in_files))
         loaded = _loaded(cls.__name__, cls, source, Code(module=cls.__module__))
-        own = SourceFingerprints(live.fingerprint, live.fingerprint)
-        return replace(loaded, fingerprints=own, inputs=live.values)
+        return replace(loaded, fingerprint=live.fingerprint, inputs=live.values)
     file = Path(name)
     if file.resolve().is_relative_to(built_in_folder()):
         code = Code(attribute=cls.__name__, module=cls.__module__)

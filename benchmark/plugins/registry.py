@@ -3,13 +3,15 @@
 import ast
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
+from functools import cache
 from importlib import import_module
 from importlib.metadata import entry_points
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from clbench.errors import InputError, unknown_name
+from clbench.files import read_toml
 
 ENTRY_POINT_GROUP = "clbench.methods"
 BUILT_IN_PACKAGE = "clbench.methods"
@@ -27,37 +29,44 @@ class MethodEntry:
     """A module's name, or a file's path."""
     attribute: str = ""
     """The class; if empty, the only method that the module defines."""
-    version: int | None = None
-    """Of a built-in method, if not the newest."""
+    card: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def built_in_file(self) -> Path:
         return built_in_folder() / f"{self.location.rpartition('.')[2]}.py"
 
 
+@cache
 def built_in_folder() -> Path:
     return Path(import_module(BUILT_IN_PACKAGE).__path__[0]).resolve()
 
 
-def _built_in(table: str) -> dict[str, MethodEntry]:
+@cache
+def _built_in_files() -> dict[str, dict[str, Any]]:
+    return {file.stem: read_toml(file) for file in sorted(built_in_folder().glob("*.toml"))}
+
+
+def _built_in(*, add_ons: bool) -> dict[str, MethodEntry]:
     entries = {}
-    for name, (target, description) in getattr(import_module(BUILT_IN_PACKAGE), table).items():
-        module, _, attribute = target.partition(":")
-        entries[name] = MethodEntry(name, description, "built-in", f"{BUILT_IN_PACKAGE}.{module}", attribute)
+    for name, table in _built_in_files().items():
+        if table.get("is_add_on", False) == add_ons:
+            module, _, attribute = f"{BUILT_IN_PACKAGE}.{table['class']}".partition(":")
+            entries[name] = MethodEntry(name, table["summary"], "built-in", module, attribute, table["card"])
     return entries
 
 
 def built_in_methods() -> dict[str, MethodEntry]:
-    return _built_in("METHODS")
+    return _built_in(add_ons=False)
 
 
 def add_ons() -> dict[str, MethodEntry]:
-    return _built_in("ADD_ONS")
+    return _built_in(add_ons=True)
 
 
+@cache
 def built_in_versions() -> dict[str, int]:
     """Of the methods and add-ons."""
-    return import_module(BUILT_IN_PACKAGE).VERSIONS
+    return {name: table["version"] for name, table in _built_in_files().items()}
 
 
 def methods() -> dict[str, MethodEntry]:
@@ -76,32 +85,11 @@ def methods() -> dict[str, MethodEntry]:
     return found
 
 
-def versioned_name(method: str, versions: Mapping[str, int]) -> str:
-    """The name that loads a built-in method as it was when it ran, if that version is still kept."""
-    base, plus, extensions = method.partition("+")
-    earlier = f"{base}@{versions.get(base, 1)}"
-    return f"{earlier}{plus}{extensions}" if earlier in _built_in("EARLIER") else method
-
-
-def _at_version(newest: MethodEntry, version: str) -> MethodEntry:
-    known = {
-        key.partition("@")[2]: replace(entry, name=newest.name, version=int(key.partition("@")[2]))
-        for key, entry in _built_in("EARLIER").items()
-        if key.partition("@")[0] == newest.name
-    } | {str(built_in_versions()[newest.name]): newest}
-    if version not in known:
-        raise InputError(f"{newest.name} has no version {version!r}. It has: {', '.join(known)}.")
-    return known[version]
-
-
 def find_method(name: str) -> MethodEntry:
-    """A registered name, NAME@VERSION, FILE.py, FILE.py:Class, or a folder that holds a plug-in."""
+    """A registered name, FILE.py, FILE.py:Class, or a folder that holds a plug-in."""
     registered = methods()
     if name in registered:
         return registered[name]
-    base, at, version = name.partition("@")
-    if at and base in built_in_methods() and not Path(name).exists():
-        return _at_version(registered[base], version)
     location, _, attribute = name.rpartition(":") if ".py:" in name else (name, "", "")
     path = Path(location).expanduser()
     file = _plugin_in(path) if path.is_dir() else path if path.suffix == ".py" else None

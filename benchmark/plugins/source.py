@@ -2,20 +2,20 @@
 
 import ast
 import json
+import os
 import traceback
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from hashlib import sha256
 from importlib.util import decode_source
 from pathlib import Path
-from typing import NamedTuple
+from typing import Self
 
 from clbench.errors import InputError, RunError
-from clbench.files import fingerprint
+from clbench.files import atomic_path, fingerprint
+from clbench.plugins.inputs import MAX_TEXT_BYTES, path_of
 from clbench.plugins.registry import BUILT_IN_PACKAGE, built_in_folder
-
-# It never changes.
-_FIRST_SOURCES = json.loads((Path(__file__).parent / "first_sources.json").read_bytes())
+from clbench.results.store import SOURCE_FOLDER
 
 
 def source_files(file: Path, packages: Mapping[str, Path]) -> set[Path]:
@@ -59,12 +59,6 @@ def _files_along(folder: Path, parts: list[str]) -> Iterator[Path]:
         folder /= part
 
 
-class SourceFingerprints(NamedTuple):
-    syntax: str
-    text: str
-    """What the first release computed. It finds that release's runs and verifies its entries."""
-
-
 @dataclass(frozen=True)
 class Source:
     own_files: frozenset[Path] = frozenset()
@@ -86,36 +80,21 @@ class Source:
         packages = {BUILT_IN_PACKAGE: built_in_folder()}
         return {found for file in self.built_in_files for found in source_files(file, packages)}
 
-    @property
-    def built_in_digests(self) -> list[str]:
-        """A built-in file counts as the first release had it, because versions stand for its changes."""
-        names = {file.relative_to(built_in_folder()).as_posix() for file in self.built_in_files}
-        names |= {
-            other for name in names & _FIRST_SOURCES.keys() for other in _FIRST_SOURCES[name]["imports"]
-        }
-        return sorted(_FIRST_SOURCES[name]["digest"] if name in _FIRST_SOURCES else name for name in names)
 
-
-def fingerprints(own_files: Collection[Path], built_in_digests: list[str]) -> SourceFingerprints:
-    """Independent of where the files lie and of their line endings."""
-    texts = [decode_source(file.read_bytes()) for file in own_files]
-
-    def of(contents: Iterable[str]) -> str:
-        return fingerprint(
-            sorted([sha256(text.encode()).hexdigest() for text in contents] + built_in_digests)
-        )
-
-    return SourceFingerprints(of(map(_syntax, texts)), of(texts))
+def source_fingerprint(files: Collection[Path]) -> str:
+    """Independent of where the files lie, and of their comments and layout."""
+    texts = (syntax_of(decode_source(file.read_bytes())) for file in files)
+    return fingerprint(sorted(sha256(text.encode()).hexdigest() for text in texts))
 
 
 def syntax_digest(content: bytes) -> str:
     try:
-        return fingerprint(_syntax(decode_source(content)))
+        return fingerprint(syntax_of(decode_source(content)))
     except (SyntaxError, ValueError):
         return sha256(content).hexdigest()
 
 
-def _syntax(text: str) -> str:
+def syntax_of(text: str) -> str:
     try:
         return json.dumps(_plain_tree(ast.parse(text)), sort_keys=True)
     except SyntaxError:
@@ -153,3 +132,40 @@ def explain(error: BaseException, own_files: Iterable[Path]) -> str:
         if Path(frame.filename).resolve() in files:
             return f"{message}\n  {frame.filename}:{frame.lineno}: {frame.line}"
     return message
+
+
+@dataclass(frozen=True)
+class Code:
+    files: Mapping[str, bytes] = field(default_factory=dict)
+    """By their paths below `root`."""
+    root: str = ""
+    main: str = ""
+    """The file that defines the method; empty for one that is installed."""
+    attribute: str = ""
+    module: str = ""
+    """Of a method that was given as a class."""
+
+    @classmethod
+    def of(cls, files: Collection[Path], main: Path | None, attribute: str, module: str = "") -> Self:
+        if not files:
+            return cls()
+        root = Path(os.path.commonpath([file.parent for file in files]))
+        contents = {file.relative_to(root).as_posix(): file.read_bytes() for file in sorted(files)}
+        name = main.resolve().relative_to(root).as_posix() if main else ""
+        return cls(contents, str(root), name, attribute, module)
+
+    @property
+    def digests(self) -> dict[str, str]:
+        """Comments and layout do not count."""
+        return {name: syntax_digest(content) for name, content in self.files.items()}
+
+    def copy_to(self, run: Path, inputs: Iterable[str]) -> dict[str, bytes]:
+        """With those of its inputs that are small files in its folder. Returns what it has written."""
+        root, files = Path(self.root), dict(self.files)
+        for path in (path_of(name, root) for name in inputs if self.files):
+            if path.is_relative_to(root) and path.is_file() and path.stat().st_size <= MAX_TEXT_BYTES:
+                files[path.relative_to(root).as_posix()] = path.read_bytes()
+        for name, content in files.items():
+            with atomic_path(run / SOURCE_FOLDER / name) as temporary:
+                temporary.write_bytes(content)
+        return files

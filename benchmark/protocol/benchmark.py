@@ -9,11 +9,8 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_va
 
 from clbench.errors import InputError, unknown_name
 from clbench.files import fingerprint
-from clbench.protocol.class_names import labels_named
-from clbench.protocol.hashing import hashed_fields
 from clbench.protocol.published_settings import PublishedSettings, published_settings
-from clbench.protocol.scenarios.base import SCENARIOS, ScenarioName
-from clbench.protocol.sequence import StageData, last_stage_protocol
+from clbench.protocol.scenarios import SCENARIOS, ScenarioName
 from clbench.protocol.settings import (
     MAX_SEEDS,
     Recipe,
@@ -21,11 +18,12 @@ from clbench.protocol.settings import (
     Seed,
     Settings,
     flatten,
+    hashed_fields,
     setting_fields,
     validated,
 )
-from clbench.protocol.splits import Split, domain_split, seeded_order
-from clbench.protocol.stages import Stages
+from clbench.protocol.stages import StageData, Stages, labels_named, last_stage_protocol
+from clbench.protocol.stream import Split, domain_split, seeded_order, task_sizes
 
 Share = Annotated[float, Field(gt=0, le=1)]
 
@@ -215,6 +213,16 @@ class Benchmark(Settings):
     def datasets(self) -> list[str]:
         return list(dict.fromkeys(stage.dataset for stage in self.sequence)) or [self.dataset]
 
+    @property
+    def task_count(self) -> int:
+        return self.tasks + 1 if self.base_classes else self.tasks
+
+    @property
+    def sweep(self) -> dict[str, tuple[float, ...]]:
+        """The values to try, for the settings that yield to them."""
+        grid = {"lr": self.rates, "beta": self.betas}
+        return {key: tuple(dict.fromkeys(values)) for key, values in grid.items() if values}
+
     def up_to_stage(self, number: int) -> "Benchmark":
         """The benchmark that ends with this stage of the sequence, counted from 1."""
         if not 2 <= number < len(self.sequence):
@@ -237,9 +245,7 @@ class Benchmark(Settings):
                 f"base_classes={self.base_classes} leaves too few of the {len(order)} classes for "
                 f"{self.tasks} more tasks. Lower base_classes, or tasks."
             )
-        sizes = self.task_sizes or base + SCENARIOS[self.scenario].task_sizes(
-            len(order) - sum(base), self.tasks
-        )
+        sizes = self.task_sizes or base + task_sizes(len(order) - sum(base), self.tasks)
         if sum(sizes) != len(order):
             raise InputError(
                 f"task_sizes add up to {sum(sizes)}, but they must cover the {len(order)} classes."

@@ -6,8 +6,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from clbench.files import read_toml
 from clbench.protocol.settings import flatten
-from clbench.toml_files import read_toml
 
 _STAND_INS = {"cifar100": "CIFAR-100", "domainnet": "DomainNet"}
 _LENGTH = ("epochs", "step_at")

@@ -13,9 +13,9 @@ from pydantic import ValidationError
 from clbench.data.catalog import DATASETS
 from clbench.data.folders import SPLIT_OF
 from clbench.errors import InputError, unknown_name
+from clbench.files import read_toml
 from clbench.protocol.benchmark import CROP_KEYS, Benchmark
 from clbench.protocol.settings import Settings, describe_invalid, setting_fields
-from clbench.toml_files import read_toml
 
 ENTRY_POINT_GROUP = "clbench.benchmarks"
 _BUILT_IN = Path(__file__).parent / "builtin"

@@ -1,15 +1,22 @@
 """Typed settings, and the rule that resolves them: --set, then the method's defaults, then the recipe."""
 
+import json
 import re
 import reprlib
 from collections.abc import Iterable, Mapping
-from typing import Annotated, Any, Literal, TypeVar
+from enum import StrEnum
+from inspect import get_annotations
+from itertools import product
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 from pydantic.fields import FieldInfo
 
 from clbench.errors import InputError, unknown_name
 
+# The fields of format 1, which enter an id even at their defaults.
+_ALWAYS_HASHED = json.loads(Path(__file__).with_name("first_fields.json").read_bytes())
 _FROM_RECIPE = "from_recipe"
 _BRIEF = reprlib.Repr()
 _BRIEF.maxstring = 120
@@ -17,6 +24,29 @@ MAX_SEED = 2**32 - 1
 MAX_SEEDS = 1_000
 Seed = Annotated[int, Field(ge=0, le=MAX_SEED)]
 Schedule = Literal["constant", "step", "cosine", "epoch-cosine", "quarter-cosine"]
+
+
+class Sees(StrEnum):
+    """Which training images a method's task holds."""
+
+    CURRENT = "current"
+    """Each task's own images. In pretraining, those of B."""
+    SO_FAR = "earlier"
+    """Each task's images and those of all tasks before it. In pretraining, A and B."""
+    ALL = "all"
+    """The whole stream as one task."""
+    PREVIOUS_STAGE = "previous"
+    """In pretraining, A alone."""
+
+
+class StartsFrom(StrEnum):
+    """Which weights a method's backbone has at first."""
+
+    PRETRAINED = "pretrained"
+    RANDOM = "random"
+    """Outside pretraining, such a method gets the benchmark's scratch recipe."""
+    PARENT = "previous"
+    """All that its parent run learnt. In pretraining, the parent is stage A."""
 
 
 class Settings(BaseModel):
@@ -66,12 +96,33 @@ class Training(Settings):
     batchnorm: Literal["frozen", "updating"] = from_recipe("frozen")
     fresh_norm: bool = from_recipe(False)
 
+    # What the harness must know of a subclass's own settings.
+    objective_settings: ClassVar[tuple[str, ...]] = ()
+    """The one that names the objective of pretraining, and then those that shape its networks."""
+
+    @property
+    def freezes_backbone(self) -> bool:
+        return False
+
+    @property
+    def trains_earlier_logits(self) -> bool:
+        return False
+
+    @property
+    def cached_views(self) -> int:
+        """Of each training image, if the backbone is frozen."""
+        return 1
+
 
 class Recipe(Training):
     """Training with one rate for the backbone and another for the head."""
 
     backbone_lr: float = from_recipe(1e-4, ge=0)
     head_lr: float = from_recipe(1e-2, ge=0)
+
+    @property
+    def freezes_backbone(self) -> bool:
+        return self.backbone_lr == 0
 
 
 class ScratchRecipe(Training):
@@ -104,6 +155,17 @@ def flatten(values: Mapping[str, Any]) -> dict[str, Any]:
 
 def as_plain(config: Settings) -> dict[str, Any]:
     return flatten(config.model_dump(mode="json"))
+
+
+def objective_of(config: Settings) -> dict[str, Any]:
+    """Its `objective_settings`, in their order."""
+    names = config.objective_settings if isinstance(config, Training) else ()
+    return {
+        key: value
+        for name in names
+        for key, value in as_plain(config).items()
+        if key.partition(".")[0] == name
+    }
 
 
 def yielding_keys(config: type[Settings]) -> set[str]:
@@ -175,3 +237,44 @@ def _from_text(value: Any, field: FieldInfo) -> Any:
         items = [item.strip() for item in value.strip("[]() ").split(",") if item.strip()]
         return value if "Literal" in annotation and len(items) == 1 else items
     return value
+
+
+def hashed_fields(model: BaseModel, kind: str, include: set[str] | None = None) -> dict[str, Any]:
+    """A field at its default stays out, so that adding one changes no id. `kind` is `run` or `protocol`."""
+    every = model.model_dump(mode="json", include=include)
+    always = {key: value for key, value in every.items() if key in _ALWAYS_HASHED[kind]}
+    return always | model.model_dump(mode="json", include=include, exclude_defaults=True)
+
+
+def unhashed_settings(config: Settings) -> list[str]:
+    """A plug-in's own settings are always hashed."""
+    classes = [cls for cls in type(config).__mro__ if not cls.__module__.startswith("clbench.")]
+    own = {name for cls in classes for name in get_annotations(cls)}
+    hashed = {*_ALWAYS_HASHED["settings"], *flatten(config.model_dump(exclude_defaults=True))}
+    return [key for key in as_plain(config) if key not in hashed and key.partition(".")[0] not in own]
+
+
+class Configuration(NamedTuple):
+    config: Settings
+    sweep: Mapping[str, tuple[float, ...]]
+
+    def plain(self) -> dict[str, Any]:
+        return as_plain(self.config) | {key: list(values) for key, values in self.sweep.items()}
+
+    def candidates(self) -> list[dict[str, float]]:
+        return [dict(zip(self.sweep, values, strict=True)) for values in product(*self.sweep.values())]
+
+    def at(self, candidate: Mapping[str, float]) -> "Configuration":
+        return Configuration(self.config.model_copy(update=candidate), {})
+
+
+class Execution(Settings):
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    micro_batch: int | None = Field(default=None, ge=2)
+    """BatchNorm cannot train on one image."""
+    deterministic: bool = False
+    compile: Literal["auto", "on", "off"] = "auto"
+
+    def recorded(self) -> dict[str, Any]:
+        """The choices that make a run another run."""
+        return self.model_dump(exclude_defaults=True, exclude={"compile"})

@@ -1,10 +1,10 @@
-"""What makes two runs the same run, the same row and the same ranking. Everyone else asks here."""
+"""What makes two runs the same run, the same row, or rivals in one ranking."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from clbench.files import fingerprint
-from clbench.protocol.hashing import hashed_fields
+from clbench.protocol.settings import hashed_fields
 from clbench.results.schema import Result, RunIdentity
 
 ENGINE_VERSION = 1

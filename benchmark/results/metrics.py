@@ -3,12 +3,28 @@
 import hashlib
 from collections.abc import Sequence
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from clbench.protocol.scenarios.base import SCENARIOS
-from clbench.results.schema import InDistribution, Metrics, RunIdentity
+from clbench.protocol.scenarios import SCENARIOS
+from clbench.protocol.stream import NOT_SEEN
+from clbench.results.schema import InDistribution, Metrics, MidTaskTest, RunIdentity
+
+
+class Answers(NamedTuple):
+    """A run's predictions, from which all its scores follow."""
+
+    labels: np.ndarray
+    """The official label of each test image."""
+    predictions: np.ndarray
+    """A row for each task: the label predicted for each test image after it."""
+    groups: np.ndarray
+    """The task that each test image counts towards."""
+    mid_task: np.ndarray
+    """A row for each test within a task."""
+    mid_task_points: Sequence[tuple[int, int]]
+    """The task of each of those tests, and the training images that had arrived."""
 
 
 def labels_digest(labels: np.ndarray) -> str:
@@ -67,11 +83,9 @@ def forgetting_from_best(accuracy: Sequence[Sequence[float]]) -> float | None:
     return fmean(drops) if drops else None
 
 
-def scores(
-    run: RunIdentity, labels: np.ndarray, predictions: np.ndarray, *, complete: bool
-) -> dict[str, Any]:
+def scores(run: RunIdentity, answers: Answers, *, complete: bool) -> dict[str, Any]:
     """The fields of a result that follow from its predictions. `verify` computes them again."""
-    task_of = SCENARIOS[run.scenario].task_of(run.split, labels)
+    labels, predictions, task_of, *_ = answers
     accuracy = [] if run.stage else accuracy_matrix(task_of, labels, predictions)
     found: dict[str, Any] = {"accuracy": accuracy, "metrics": None, "in_distribution": None}
     unseen = (
@@ -80,6 +94,12 @@ def scores(
         else []
     )
     found["unseen_accuracy"] = unseen
+    found["mid_task"] = [
+        MidTaskTest(
+            task=task, images=images, accuracy=100 * (row == labels).sum() / max(1, (row != NOT_SEEN).sum())
+        )
+        for (task, images), row in zip(answers.mid_task_points, answers.mid_task, strict=False)
+    ]
     if complete and run.stage:
         a, b = accuracy_by_task(task_of, predictions[0] == labels, 2)
         found["in_distribution"] = InDistribution(a=a, b=b, all=fmean([a, b], weights=run.test_counts))

@@ -1,14 +1,20 @@
-"""Which runs of continual pretraining may be compared, joined to their probes."""
+"""Which runs of continual pretraining may be compared, with their probes and from stage to stage."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from statistics import fmean
 
-from clbench.results.identity import code_key, line_key, reference_key, settings_key
-from clbench.results.intervals import paired_difference
-from clbench.results.origin import RETRAINED
-from clbench.results.probes import ProbeScores, measurement, newest
+from clbench.protocol.registry import find_suite, suites
+from clbench.results.identity import (
+    code_key,
+    line_key,
+    reference_key,
+    settings_key,
+    shared_overrides,
+    suite_key,
+)
 from clbench.results.ranking import (
     Entry,
     denominators,
@@ -16,11 +22,98 @@ from clbench.results.ranking import (
     label_of,
     latest_per_seed,
     local_mark,
+    rank,
 )
-from clbench.results.schema import Result, Stage
+from clbench.results.schema import RETRAINED, Result, Stage
+from clbench.results.statistics import paired_difference
+
+ALL = "All"
+FROZEN = "frozen backbone: a different measurement from fine-tuning"
 
 RETRAIN = "retrain"
 _OF_STAGE_A = ("stage_a", "stage_a_epochs")
+
+
+@dataclass(frozen=True)
+class ProbeScores:
+    """One backbone, probed one way."""
+
+    tasks: Mapping[str, Entry]
+    """By benchmark."""
+    groups: Mapping[str, str]
+    """The group of each benchmark that belongs to the set, whether it has run or not."""
+
+    def relative(self, name: str) -> float | None:
+        """Of a task, a group or all. A mean that lacks a task or a reference is a gap."""
+        members = [task for task, group in self.groups.items() if name in (ALL, group.title())] or [name]
+        scores = [self.tasks[task].relative if task in self.tasks else None for task in members]
+        present = [score for score in scores if score is not None]
+        return fmean(present) if len(present) == len(scores) else None
+
+
+def group_names(groups: Mapping[str, str]) -> list[str]:
+    return [ALL, *dict.fromkeys(group.title() for group in groups.values() if group)]
+
+
+def measurement(run: Result) -> str:
+    """A name that is equal for probes made the same way."""
+    details = describe_settings(run.changed_settings | run.execution | shared_overrides(run))
+    return run.method + (f" ({details})" if details else "") + ("" if run.trains_backbone else f", {FROZEN}")
+
+
+def newest(entries: Iterable[Entry]) -> dict[str, Entry]:
+    """For each benchmark. There are several only where its data or its recipe has changed."""
+    by_time = sorted(entries, key=lambda entry: max(run.environment.finished_at for run in entry.runs))
+    in_order = sorted(by_time, key=lambda entry: not entry.runs[0].origin.superseded)
+    return {entry.runs[0].benchmark: entry for entry in in_order}
+
+
+@dataclass(frozen=True)
+class SuiteSummary:
+    """The methods that probed one backbone on a suite."""
+
+    suite: str
+    backbone: str
+    overrides: str
+    custom: bool
+    groups: Mapping[str, str]
+    rows: Mapping[str, ProbeScores]
+    scratch: Mapping[str, float]
+
+    def shows(self, results: Iterable[Result]) -> bool:
+        own = {run.id for row in self.rows.values() for entry in row.tasks.values() for run in entry.runs}
+        return not own.isdisjoint(run.id for run in results)
+
+
+def summarise_probe_suites(results: Iterable[Result]) -> list[SuiteSummary]:
+    """Each backbone under the smallest suite that holds all the probes it has run."""
+    by_backbone = defaultdict(list)
+    for ranking in rank(results):
+        run = ranking.example
+        if run.kind == "probe" and ranking.entries:
+            by_backbone[suite_key(run)].append(ranking)
+    members = {name: {found.name: found.group for found in find_suite(name)} for name in suites()}
+    summaries = []
+    for rankings in by_backbone.values():
+        run = rankings[0].example
+        backbone, overrides = run.backbone, describe_settings(shared_overrides(run))
+        names = {ranking.example.benchmark for ranking in rankings}
+        fitting = [suite for suite, groups in members.items() if names & groups.keys()]
+        if not fitting:
+            continue
+        suite = max(fitting, key=lambda suite: (len(names & members[suite].keys()), -len(members[suite])))
+        rankings = [ranking for ranking in rankings if ranking.example.benchmark in members[suite]]
+        entries = defaultdict(list)
+        is_mixed = any(entry.runs[0].origin.entry for ranking in rankings for entry in ranking.entries)
+        for entry in (entry for ranking in rankings for entry in ranking.entries):
+            # A ranking marks local rows only where it has verified ones itself.
+            label = entry.label.replace(" [local]", "") + local_mark(entry.runs[0]) * is_mixed
+            entries[label + ("" if entry.runs[0].trains_backbone else f", {FROZEN}")].append(entry)
+        rows = {label: ProbeScores(newest(found), members[suite]) for label, found in sorted(entries.items())}
+        scratch = {r.example.benchmark: r.reference.accuracy for r in rankings if r.reference}
+        custom = any(ranking.example.custom for ranking in rankings)
+        summaries.append(SuiteSummary(suite, backbone, overrides, custom, members[suite], rows, scratch))
+    return summaries
 
 
 @dataclass(frozen=True)
@@ -219,3 +312,54 @@ def _point(
             entries[measured_by].append(Entry(measured_by, tuple(found), scratch.get(key)))
     scores = {name: ProbeScores(newest(found), first.probe_groups) for name, found in entries.items()}
     return Point(label, str(first.config.get("objective", "supervised")), runs, scores)
+
+
+@dataclass(frozen=True)
+class Trajectory:
+    points: Sequence[Point]
+    """In order of their stages. Stage A comes first, if the strategy starts from it."""
+
+    @property
+    def flops(self) -> list[float]:
+        """All that was spent up to the end of each stage, also on networks that `retrain` threw away."""
+        return list(accumulate(point.as_row().cost("flops") for point in self.points))
+
+
+def trajectories(stages: Sequence[Comparison]) -> list[Trajectory]:
+    """`stages` is one of the lists that `sequences` gives. A line ends where a stage is missing."""
+    lines: dict[object, list[Point]] = defaultdict(list)
+    for point in (point for stage in stages for point in stage.points if not point.stage.is_stage_a):
+        line = lines[point.label, point.objective, point.stage.budget]
+        line += [point] * (point.runs[0].stage_number == len(line) + 2)
+    by_id = {run.id: point for stage in stages for point in stage.points for run in point.runs}
+    starts = [(by_id.get(line[0].stage.stage_a or ""), line) for line in lines.values() if line]
+    return [Trajectory([start, *line] if start else line) for start, line in starts]
+
+
+def sequences(comparisons: Iterable[Comparison]) -> list[list[Comparison]]:
+    """For each sequence of stages that ran, its comparisons. An edited benchmark file makes several."""
+    listed = [found for found in comparisons if found.example.stage_names]
+    last = [found for found in listed if not any(_precedes(found, other) for other in listed)]
+    chains = [[found] for found in last]
+    for chain in chains:
+        while earlier := [found for found in listed if _precedes(found, chain[0])]:
+            parents = {run.stage.stage_a for point in chain[0].points for run in point.runs if run.stage}
+            chain.insert(0, max(earlier, key=lambda found: _likelihood(found, parents)))
+    return chains
+
+
+def _precedes(first: Comparison, second: Comparison) -> bool:
+    one, other = first.example, second.example
+    alike = all(getattr(one, key) == getattr(other, key) for key in ("benchmark", "architecture", "input"))
+    continues = (
+        one.stage_names == other.stage_names[:-1]
+        and one.task_sizes
+        and sum(one.task_sizes) == other.task_sizes[0]
+    )
+    return bool(alike and continues and first.overrides == second.overrides)
+
+
+def _likelihood(earlier: Comparison, parents: Set[str | None]) -> tuple[bool, str]:
+    """The one that was continued, or else the newest."""
+    runs = [run for point in earlier.points for run in point.runs]
+    return any(run.id in parents for run in runs), max(run.environment.finished_at for run in runs)

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from statistics import fmean, stdev
 from typing import Any
 
-from clbench.protocol.access import Sees, StartsFrom
-from clbench.protocol.scenarios.base import SCENARIOS
+from clbench.protocol.scenarios import SCENARIOS
+from clbench.protocol.settings import Sees, StartsFrom
 from clbench.results.identity import line_key, ranking_key, reference_key
 from clbench.results.metrics import pooled_curve, relative_score
 from clbench.results.schema import Result

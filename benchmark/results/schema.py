@@ -1,19 +1,51 @@
-"""The content of `result.json`. docs/results.md describes every key."""
+"""Where a result came from, and how far it has been checked. No result file can claim this for itself."""
 
+from dataclasses import dataclass, field
 from itertools import accumulate
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, PrivateAttr, model_validator
 
-from clbench.protocol.scenarios.base import SCENARIOS, Kind, ScenarioName
+from clbench.protocol.scenarios import SCENARIOS, Kind, ScenarioName
 from clbench.protocol.settings import Seed
-from clbench.protocol.splits import Split
-from clbench.results.origin import Origin
+from clbench.protocol.stream import Split
+
+PLUGIN_FILE = "method.py"
+"""Within an entry."""
+
+RETRAINED = "its stage was trained again"
+
+Trust = Literal["self-reported", "rescored", "rerun"]
 
 SCHEMA_VERSION = 2
 
 Percentage = Annotated[float, Field(ge=0, le=100.000001)]
 Count = Annotated[int, Field(ge=0, le=10**30)]
+
+
+@dataclass(frozen=True)
+class Origin:
+    entry: str = ""
+    """The submission that holds it; empty for a local run."""
+    trust: Trust = "self-reported"
+    unpinned: bool = False
+    """Its benchmark pins no labels, so rescoring took the entry's own on trust."""
+    shipped: bool = False
+    """One of the maintainers' scratch runs, which come with the package."""
+    superseded: str = ""
+    """What has changed since it ran, such as the version of its method."""
+    folder: Path | None = field(default=None, compare=False)
+    """Where its predictions lie."""
+
+
+@dataclass(frozen=True)
+class Notice:
+    """Says what a site leaves out, and why."""
+
+    text: str
+    subjects: frozenset[str] = frozenset()
+    """The benchmarks and methods whose pages lack something because of it."""
 
 
 class Record(BaseModel):
@@ -122,6 +154,14 @@ class Stage(Record):
     """The id of the run that it started from, or the fingerprint of the weights supplied instead."""
 
 
+class MidTaskTest(Record):
+    task: NonNegativeInt
+    images: Count
+    """The training images that had arrived."""
+    accuracy: Percentage
+    """On the test images of the classes so far."""
+
+
 class InDistribution(Record):
     a: Percentage
     b: Percentage
@@ -192,6 +232,7 @@ class Result(RunIdentity):
     accuracy: list[list[Percentage]]
     unseen_accuracy: list[list[Percentage]] = Field(default_factory=list)
     """Row t continues row t of `accuracy` with the domains that had not arrived."""
+    mid_task: list[MidTaskTest] = Field(default_factory=list)
     metrics: Metrics | None
     sweep: Sweep | None = None
     in_distribution: InDistribution | None = None
@@ -290,3 +331,29 @@ class Result(RunIdentity):
         if self.metrics is None:
             raise ValueError(f"The run {self.id} failed, so it has no score.")
         return self.metrics.score(self.scenario)
+
+
+class Trajectory(Record):
+    """One value after each task."""
+
+    method: str
+    run_id: str
+    accuracy: list[float]
+    probe: list[float]
+    cka_to_pretrained: list[float]
+    cka_to_joint: list[float]
+
+
+class Study(Record):
+    benchmark: str
+    backbone: str
+    seed: int
+    overrides: dict[str, Any]
+    pretrained_probe: float
+    joint: Trajectory
+    methods: list[Trajectory]
+
+
+class Studies(Record):
+    schema_version: int = SCHEMA_VERSION
+    studies: list[Study]

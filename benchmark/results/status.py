@@ -19,6 +19,7 @@ _LOCKS, _PLANS = ".locks", ".plans"
 
 State = Literal["done", "running", "interrupted", "failed", "waiting"]
 
+
 log = logging.getLogger(__name__)
 
 
@@ -37,9 +38,6 @@ class RunStatus(Record):
     score: float | None = None
     error: str | None = None
 
-
-Cell = RunStatus
-"""Its released name."""
 
 _STATUSES = TypeAdapter(list[RunStatus])
 
@@ -97,3 +95,11 @@ def _is_held(out: Path, run_id: str) -> bool:
     with suppress(OSError), ExitStack() as held:
         return not try_to_lock(out, run_id, held)
     return False
+
+
+def status(folder: str | Path = "runs") -> list[RunStatus]:
+    """Every run that a command has planned in `folder`, with how it stands now."""
+    runs = read_statuses(Path(folder).expanduser())
+    if not runs:
+        raise InputError(f"No run has been started in {folder}. Give the --out of a `clbench run`.")
+    return runs

@@ -1,22 +1,29 @@
-"""Results and predictions on disk."""
+"""Results, predictions and tuning logs on disk, and the references that come with clbench."""
 
+import io
 import json
-from collections.abc import Callable, Iterable, Mapping
+import logging
+from base64 import b64encode
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
+from math import isclose
 from pathlib import Path
+from statistics import fmean
+from typing import Any
 
 import numpy as np
-from pydantic import ValidationError
+from PIL import Image
+from pydantic import Field, TypeAdapter, ValidationError
 from safetensors import safe_open
 
-from clbench.checksums import require_sound
 from clbench.errors import InputError
-from clbench.files import atomic_path, of_modest_size, write_text
-from clbench.results.identity import run_id
-from clbench.results.integrity import damage_in
-from clbench.results.migrations import migrated
-from clbench.results.origin import RETRAINED, Origin
-from clbench.results.schema import SCHEMA_VERSION, Result
+from clbench.files import atomic_path, of_modest_size, read_text, require_sound, write_text
+from clbench.migrations.results import migrated, migrated_arrays, stored_id
+from clbench.results.identity import reference_key, run_id
+from clbench.results.metrics import Answers, summarise
+from clbench.results.schema import RETRAINED, SCHEMA_VERSION, Origin, Record, Result, Trial, TuningLog
+
+TOLERANCE = 1e-9
 
 RESULT_FILE = "result.json"
 PREDICTIONS_FILE = "predictions.npz"
@@ -32,18 +39,46 @@ MAX_RESULT_BYTES = 5_000_000
 PACKING_PREFIX = ".packing-"
 """Of the folder in which `submit` assembles an entry."""
 
+FOLDER = Path(__file__).parent / "references"
+
+TUNING_FOLDER = "tuning"
+
+_ARRAYS = ("labels", "predictions", "groups", "mid_task")
+
+MAX_EXAMPLES = 24
+THUMBNAIL_SIDE = 128
+
+
+def damage_in(result: Result) -> str:
+    """Empty if there is none to be seen."""
+    if stored_id(result) != result.id:
+        return "its id is not the hash of its settings"
+    if any(result.config.get(key) != value for key, value in result.changed_settings.items()):
+        return "`changed_settings` disagrees with `config`"
+    if result.status != "complete":
+        return ""
+    if (stated := result.in_distribution) is not None:
+        derived = dict(stated) | {"all": fmean([stated.a, stated.b], weights=result.test_counts)}
+    else:
+        derived = dict(summarise(result.accuracy, result.test_counts, result.unseen_accuracy))
+    for name, value in result.figures.items():
+        if not isclose(value or 0, derived[name] or 0, rel_tol=0, abs_tol=TOLERANCE):
+            return f"{name} does not follow from its accuracies"
+    return ""
+
 
 class NewerFormatError(InputError):
     """A file from a later clbench, which must be neither misread nor overwritten."""
 
 
-def write_result(folder: Path, result: Result) -> None:
-    write_text(folder / RESULT_FILE, result.model_dump_json(indent=1) + "\n")
+def write_result(folder: Path, result: Result, name: str = RESULT_FILE) -> None:
+    write_text(folder / name, result.model_dump_json(indent=1) + "\n")
 
 
-def write_predictions(folder: Path, labels: np.ndarray, predictions: np.ndarray) -> None:
+def write_answers(folder: Path, answers: Answers) -> None:
+    arrays: dict[str, Any] = {name: getattr(answers, name).astype(np.int32) for name in _ARRAYS}
     with atomic_path(folder / PREDICTIONS_FILE) as temporary, temporary.open("wb") as file:
-        np.savez_compressed(file, labels=labels.astype(np.int32), predictions=predictions.astype(np.int32))
+        np.savez_compressed(file, **arrays)
 
 
 def is_whole(path: Path) -> bool:
@@ -71,11 +106,21 @@ def _is_whole(path: Path, _stamp: tuple[int, ...]) -> bool:
 
 def read_predictions(folder: str | Path) -> tuple[np.ndarray, np.ndarray]:
     """The official labels in canonical test order, and one row of predicted labels per task."""
-    with np.load(Path(folder) / PREDICTIONS_FILE, allow_pickle=False) as arrays:
+    arrays = _read_arrays(Path(folder))
+    return arrays["labels"], arrays["predictions"]
+
+
+def read_answers(folder: Path, result: Result) -> Answers:
+    arrays = migrated_arrays(_read_arrays(folder), result)
+    return Answers(**arrays, mid_task_points=[(test.task, test.images) for test in result.mid_task])
+
+
+def _read_arrays(folder: Path) -> dict[str, Any]:
+    with np.load(folder / PREDICTIONS_FILE, allow_pickle=False) as arrays:
         # numpy stops where a header says the array ends, which can be before zip's checksum.
         if arrays.zip.testzip():
             raise ValueError("its checksum does not match")
-        return arrays["labels"], arrays["predictions"]
+        return {name: arrays[name] for name in _ARRAYS if name in arrays}
 
 
 def read_versioned(path: Path, key: str, newest: int, advice: str) -> object:
@@ -176,3 +221,86 @@ def without_duplicates(results: Mapping[Path, Result]) -> tuple[list[Result], li
         if kept != path and not expected:
             problems.append(f"{path} is a duplicate: {kept} holds the same run, {result.id}. Remove one.")
     return [results[path] for path in first.values()], problems
+
+
+@cache
+def shipped_references() -> tuple[Result, ...]:
+    origin = Origin(trust="rescored", shipped=True)
+    return tuple(read_result(path).with_origin(origin) for path in sorted(FOLDER.glob("*.json")))
+
+
+def with_shipped(results: Sequence[Result]) -> list[Result]:
+    """The results and the references that apply to any of them. A shipped run replaces its local copy."""
+    keys = set(map(reference_key, results))
+    shipped = {run_id(run): run for run in shipped_references() if reference_key(run) in keys}
+    return [*shipped.values(), *(run for run in results if run_id(run) not in shipped)]
+
+
+def read_tuning_log(path: Path) -> TuningLog:
+    try:
+        log = TuningLog.model_validate_json(read_text(path, MAX_RESULT_BYTES))
+    except ValidationError:
+        raise InputError(f"{path} is not a tuning log. Give the file that `clbench tune` names.") from None
+    if log.schema_version > SCHEMA_VERSION:
+        raise InputError(f"{path} was written by a newer clbench. Upgrade clbench to use it.")
+    return log
+
+
+def logs_in(folder: Path) -> list[TuningLog]:
+    logs = []
+    for path in sorted(folder.glob("*.json")):
+        try:
+            logs.append(read_tuning_log(path))
+        except InputError as error:
+            logging.getLogger(__name__).warning("%s", error)
+    return logs
+
+
+def logs_behind(method: str, config: Mapping[str, Any], logs: Iterable[TuningLog]) -> list[TuningLog]:
+    """The searches whose winning values this config uses."""
+    used: list[TuningLog] = []
+    for log in logs:
+        if (
+            log.is_about(method)
+            and log.best
+            and log not in used
+            and all(config.get(k) == v for k, v in log.best.items())
+        ):
+            used.append(log)
+    return used
+
+
+def best_trial(trials: Iterable[Trial]) -> Trial | None:
+    """The earlier wins a tie."""
+    scored = [trial for trial in trials if trial.score is not None]
+    return max(scored, key=lambda trial: trial.score or 0, default=None)
+
+
+class Mistake(Record):
+    label: int
+    predicted: int
+    file: str
+    jpeg: str = Field(pattern=r"^[A-Za-z0-9+/=]*$")
+    """In Base64."""
+
+
+_MISTAKES = TypeAdapter(list[Mistake])
+
+
+def thumbnail(pixels: np.ndarray) -> str:
+    image, content = Image.fromarray(pixels), io.BytesIO()
+    image.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
+    image.save(content, "JPEG", quality=85)
+    return b64encode(content.getvalue()).decode()
+
+
+def write_mistakes(run: Path, mistakes: Sequence[Mistake]) -> None:
+    write_text(run / MISTAKES_FILE, _MISTAKES.dump_json(list(mistakes)).decode(), durable=False)
+
+
+def read_mistakes(run: Path) -> list[Mistake]:
+    """None for a run from an older release, or whose file is damaged."""
+    try:
+        return _MISTAKES.validate_json((run / MISTAKES_FILE).read_bytes())
+    except (OSError, ValidationError):
+        return []

@@ -9,15 +9,17 @@ from torch import Tensor, nn
 from clbench.data.images import ImageSet, Indices
 from clbench.errors import DivergedError, RunError
 from clbench.learning import distributed
+from clbench.learning.batch import TaskContext
 from clbench.learning.classifier import Classifier
-from clbench.learning.context import TaskContext
-from clbench.learning.device_images import ResidentImages, pictures_of
-from clbench.learning.feeding import overlaps
-from clbench.learning.frozen import frozen_embed, knowing
-from clbench.learning.network_state import has_hooks
+from clbench.learning.feeding import ResidentImages, overlaps, pictures_of
+from clbench.learning.frozen import frozen_embed, has_hooks, knowing
 from clbench.learning.passes import Pass, eval_mode, inference_batch_size
 from clbench.learning.randomness import random_at, seed_globals
-from clbench.runner.advice import is_out_of_memory
+from clbench.protocol.stream import NOT_SEEN, Part
+from clbench.results.metrics import accuracy_by_task
+from clbench.results.statistics import FEW_TEST_IMAGES
+from clbench.runner.device import is_out_of_memory
+from clbench.runner.job import Job
 
 # As a share of the logits' spread. GPUs choose another algorithm for another batch size.
 CPU_TOLERANCE, GPU_TOLERANCE = 1e-3, 1e-2
@@ -94,3 +96,23 @@ def _checked(logits: object, images: int, classes: int) -> Tensor:
             "tasks can differ in size."
         )
     return logits
+
+
+def describe_progress(job: Job, part: Part, predicted: np.ndarray) -> tuple[str, dict[str, float]]:
+    """After a test: a line for the terminal, and figures for the run's log."""
+    stream, tasks = job.stream, len(job.identity.task_sizes)
+    correct, tested = predicted == stream.test.labels, predicted != NOT_SEEN
+    pooled, by_task = (
+        float(100 * correct[tested].mean()),
+        accuracy_by_task(stream.test_groups, correct, tasks),
+    )
+    count = f" ({tested.sum()} test images)" if tested.sum() < FEW_TEST_IMAGES else ""
+    if job.identity.stage:
+        a, b = by_task
+        figures = {"accuracy_a": a, "accuracy_b": b, "accuracy_all": pooled}
+        return f"on A's classes {a:.1f}%, on B's {b:.1f}%, on all {pooled:.1f}%{count}", figures
+    if job.spec.setup.scenario.by_domain:
+        each = ", ".join(f"{accuracy:.1f}%" for accuracy in by_task)
+        return f"on each domain {each}; on all {pooled:.1f}%{count}", {"accuracy_all": pooled}
+    when = "after" if stream.ends_task(part) else f"after {stream.images_until(part):,} images, in"
+    return f"{when} task {part.task + 1} of {tasks}: {pooled:.1f}%{count}", {"accuracy": pooled}

@@ -1,23 +1,23 @@
 """All that one command asks for. Any process can rebuild the same plan from it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from copy import copy
 from dataclasses import KW_ONLY, dataclass, fields
+from itertools import islice
 from pathlib import Path
 from typing import Any, Self
 
 from clbench import files
-from clbench.errors import InputError
+from clbench.errors import InputError, Problems
 from clbench.learning import distributed
 from clbench.learning.checkpoints import SnapshotPolicy
 from clbench.names import listed
-from clbench.plugins.loader import MethodName
+from clbench.plugins.loader import LoadedMethod, MethodName, load_method
 from clbench.protocol.benchmark import Benchmark
-from clbench.protocol.execution import Execution
 from clbench.protocol.search import Choices
-from clbench.protocol.settings import validated
-from clbench.results.tuning import read_tuning_log
-from clbench.runner.environment import choose_device, now
+from clbench.protocol.settings import MAX_SEED, MAX_SEEDS, Execution, validated
+from clbench.results.store import read_tuning_log
+from clbench.runner.device import choose_device, now
 
 
 @dataclass
@@ -116,3 +116,31 @@ class RunRequest:
         if not len(names):
             raise InputError("Give --devices the numbers of some GPUs, as in --devices 0,1.")
         return [str(choose_device(str(name))) for name in names]
+
+
+def load_methods(names: MethodName | Sequence[MethodName], problems: Problems) -> list[LoadedMethod]:
+    if not listed(names):
+        problems.append("Give --method at least one name. See `clbench list methods`.")
+    loaded: dict[str, LoadedMethod] = {}
+    for name in listed(names):
+        with problems.gathering():
+            method = load_method(name)
+            first = loaded.setdefault(method.name, method)
+            if (first.fingerprint, first.inputs) != (method.fingerprint, method.inputs):
+                raise InputError(f"Two different methods are both named {method.name!r}. Rename one.")
+    return list(loaded.values())
+
+
+def parse_seeds(seeds: str | int | Sequence[int] | None) -> tuple[int, ...] | None:
+    if seeds is None:
+        return None
+    given = [seeds] if isinstance(seeds, str) or not isinstance(seeds, Iterable) else seeds
+    text = " ".join(map(str, islice(given, MAX_SEEDS + 1)))
+    words = text.replace(",", " ").split()
+    if len(words) > MAX_SEEDS:
+        raise InputError(f"One command takes at most {MAX_SEEDS:,} seeds. Divide them among several.")
+    if not words or not all(word.isdecimal() and float(word) <= MAX_SEED for word in words):
+        raise InputError(
+            f"Seeds are whole numbers from 0 to {MAX_SEED}, as in --seeds 1993,1996; got {text[:100]!r}."
+        )
+    return tuple(dict.fromkeys(int(float(word)) for word in words))

@@ -4,7 +4,7 @@ import hashlib
 import os
 from functools import cache
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from pydantic import computed_field, field_validator
 
@@ -65,6 +65,7 @@ class ObjectiveRecipe(Training):
         "supervised+semppl",
     ] = from_recipe("supervised")
     ssl: SelfSupervision = SelfSupervision()
+    objective_settings: ClassVar[tuple[str, ...]] = ("objective", "ssl")
 
     @field_validator("objective", mode="before")
     @classmethod

@@ -18,7 +18,7 @@ import torch
 from clbench.backbones.compute_mode import ComputeMode
 from clbench.cores import usable_cores
 from clbench.errors import InputError
-from clbench.runner.environment import choose_device, describe_environment, require_writable
+from clbench.runner.device import choose_device, describe_environment, require_writable
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]

@@ -15,7 +15,7 @@ from clbench import LinearHead
 from clbench.learning.state import state_bytes
 from clbench.methods.align import Alignment, align
 from clbench.methods.gaussians import ClassGaussians
-from clbench.runner.environment import choose_device
+from clbench.runner.device import choose_device
 
 CLASSES, FEATURES, IMAGES, TASKS = 200, 768, 30, 10
 

@@ -11,9 +11,8 @@ from workload import seconds_of
 
 from clbench.backbones.locate import locate_backbone
 from clbench.cli.output import print_table
-from clbench.protocol.execution import Execution
-from clbench.runner.environment import choose_device
-from clbench.runner.hardware import choose_compute_mode, prepare_network, tuned_for
+from clbench.protocol.settings import Execution
+from clbench.runner.device import choose_compute_mode, choose_device, prepare_network, tuned_for
 
 STEPS = 3
 

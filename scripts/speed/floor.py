@@ -54,7 +54,7 @@ class _Passes:
         *,
         training: bool,
     ) -> None:
-        backbone, size = spec.build_backbone(), spec.setup.pipeline.size
+        backbone, size = spec.build(None)[0].backbone, spec.setup.pipeline.size
         backbone.freeze_batchnorm_statistics()
         self.net: nn.Module = backbone.train(training).net.to(device, memory_format=LAYOUTS[layout])
         if compute_mode.may_compile and training:

@@ -27,7 +27,7 @@ import clbench
 from clbench.cli.output import print_table
 from clbench.learning.task import Task
 from clbench.methods.slow_learner import SlowLearner
-from clbench.runner.environment import choose_device
+from clbench.runner.device import choose_device
 
 IMAGES, BATCH, EVALUATION_BATCH = 512, 128, 256
 ROUNDS, BATCHES_PER_ROUND = 3, 9
@@ -137,7 +137,7 @@ def _task(data: Path, augmentation: str, device: torch.device) -> Task:
     with (
         patch.object(SlowLearner, "learn", catch),
         patch("clbench.runner.plan.choose_device", lambda _: device),
-        patch("clbench.runner.execute.describe_environment"),
+        patch("clbench.runner.outputs.describe_environment"),
     ):
         try:
             clbench.run("slow-learner", overrides=overrides, out=data.parent / "runs", **options)
@@ -174,7 +174,7 @@ def _time_all(folder: Path, device: torch.device) -> dict[str, float]:
 if __name__ == "__main__":
     place, name, placement = sys.argv[1:]
     if placement != "as it is":
-        from clbench.learning import device_images
+        from clbench.learning import feeding as device_images
 
         device_images.room_for_images = lambda _: 2**40 if placement == "kept" else 0
     print(json.dumps(_time_all(Path(place), torch.device(name))))

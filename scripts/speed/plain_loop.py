@@ -16,7 +16,7 @@ from workload import seconds_of
 
 from clbench.cores import usable_cores
 from clbench.data.images import ImageSet
-from clbench.runner.spec import RunSpec
+from clbench.runner.job import Job
 
 
 class _Images(Dataset[tuple[Tensor, int]]):
@@ -35,9 +35,10 @@ class _Images(Dataset[tuple[Tensor, int]]):
 class PlainLoop:
     """Its loader's time is within each phase, because workers overlap it on a GPU."""
 
-    def __init__(self, spec: RunSpec, device: torch.device) -> None:
-        self.spec, self.device, self.config = spec, device, spec.configuration.plain()
-        self.backbone = spec.build_backbone().to(device)
+    def __init__(self, job: Job, device: torch.device) -> None:
+        spec = job.spec
+        self.job, self.device, self.config = job, device, spec.configuration.plain()
+        self.backbone = spec.build(None)[0].backbone.to(device)
         self.backbone.freeze_batchnorm_statistics()
         self.heads = nn.ModuleList()
         self.means: list[Tensor] = []
@@ -51,12 +52,12 @@ class PlainLoop:
 
     def run(self, folder: Path) -> dict[str, float]:
         phases: dict[str, float] = defaultdict(float)
-        for classes in self.spec.stream.split.tasks:
+        for classes in self.job.identity.split.tasks:
             work = {
                 "training": partial(self._train, classes),
                 "passes": partial(self._statistics, classes),
                 "method": self._align,
-                "evaluation": partial(self._features, self.spec.stream.test, range(classes.stop)),
+                "evaluation": partial(self._features, self.job.stream.test, range(classes.stop)),
                 "saving": partial(torch.save, [self.backbone.state_dict(), self.heads], folder / "plain.pt"),
             }
             for name, step in work.items():
@@ -64,7 +65,7 @@ class PlainLoop:
         return phases
 
     def _loader(self, images: ImageSet, classes: range, *, training: bool) -> DataLoader[tuple[Tensor, int]]:
-        split = self.spec.stream.split
+        split = self.job.identity.split
         images = images.of_classes(split.official(classes))
         data = _Images(
             images, split.arrival(images.labels).tolist(), self.augmented if training else self.plain
@@ -79,7 +80,7 @@ class PlainLoop:
             {"params": self.heads[-1].parameters(), "lr": self.config["head_lr"]},
         ]
         optimizer = torch.optim.SGD(groups, momentum=0.9, weight_decay=5e-4)
-        loader = self._loader(self.spec.stream.train, classes, training=True)
+        loader = self._loader(self.job.stream.train, classes, training=True)
         self.backbone.train()
         for _ in range(self.config["epochs"]):
             for images, labels in loader:
@@ -98,7 +99,7 @@ class PlainLoop:
         return torch.cat(features), torch.cat(labels).to(self.device)
 
     def _statistics(self, classes: range) -> None:
-        features, labels = self._features(self.spec.stream.train, classes)
+        features, labels = self._features(self.job.stream.train, classes)
         jitter = 1e-4 * torch.eye(features.shape[1], device=self.device)
         for label in classes:
             self.means.append(features[labels == label].mean(dim=0))

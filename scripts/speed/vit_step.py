@@ -19,7 +19,7 @@ from workload import seconds_of, write_jpegs
 
 import clbench
 from clbench.cli.output import print_table
-from clbench.learning.stepping import Stepper
+from clbench.learning.fit import Stepper
 
 METHODS = ("slow-learner", "sd-lora", "l2p")
 ROUNDS, WARM_STEPS, TIMED_STEPS = 3, 2, 2

@@ -13,9 +13,9 @@ from workload import benchmark_for, seconds_of
 
 import clbench
 from clbench.cli.output import print_table
-from clbench.protocol.execution import Execution
-from clbench.runner.hardware import choose_compute_mode, tuned_for
-from clbench.runner.plan import prepare
+from clbench.protocol.settings import Execution
+from clbench.runner.device import choose_compute_mode, tuned_for
+from clbench.runner.plan import plan_runs
 from clbench.runner.request import RunRequest
 
 SEED = 1993
@@ -40,10 +40,11 @@ def measure(options: Namespace, folder: Path) -> None:
 def _measure_once(options: Namespace, folder: Path) -> float:
     benchmark, root = benchmark_for(options, folder), options.data_root or folder
     execution = Execution(precision=options.precision, compile=options.compile)
-    plan = prepare(RunRequest("slca", benchmark=benchmark, data_root=root, out=folder, device=options.device))
-    spec, device = plan.add(plan.setups[0], plan.methods[0], {}, SEED), plan.device
+    places = {"benchmark": benchmark, "data_root": root, "out": folder, "device": options.device}
+    plan = plan_runs(RunRequest("slca", seeds=SEED, reference=False, **places))
     # Decodes the images, so that the timed command finds the data cache warm.
-    plan.check()
+    job, device = plan.load(plan.specs[0]), plan.device
+    spec = job.spec
 
     command = [sys.executable, "-m", "clbench", "run", "--method", "slca", "--benchmark", benchmark]
     command += [
@@ -60,10 +61,10 @@ def _measure_once(options: Namespace, folder: Path) -> float:
     result = clbench.read_result(next((folder / "runs").rglob("result.json")))
     cost, where = result.cost, result.environment
 
-    compute_mode = choose_compute_mode(execution, device, spec.build_backbone(), cost.train_images)
+    compute_mode = choose_compute_mode(execution, device, spec.build(None)[0].backbone, cost.train_images)
     with tuned_for(device, execution):
         floor = measure_floor(spec, device, compute_mode, cost.train_images, cost.inference_images)
-    of_features = len(spec.stream.train) / cost.inference_images
+    of_features = len(job.stream.train) / cost.inference_images
     columns = {
         "clbench": {name: cost.phases.get(name, 0.0) for name in PHASES},
         "Floor": {
@@ -73,7 +74,7 @@ def _measure_once(options: Namespace, folder: Path) -> float:
         },
     }
     if not options.skip_plain:
-        columns["Plain loop"] = PlainLoop(spec, device).run(folder)
+        columns["Plain loop"] = PlainLoop(job, device).run(folder)
     totals = {name: sum(phases.values()) for name, phases in columns.items()}
     rest, totals["clbench"] = whole - totals["clbench"], whole
 

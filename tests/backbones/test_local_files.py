@@ -12,11 +12,9 @@ from safetensors.torch import save_file
 from timm.layers import resample_abs_pos_embed
 
 from clbench.backbones import store
-from clbench.backbones.blueprint import Blueprint
-from clbench.backbones.layouts import infer_architecture, pooling_options, read_backbone
-from clbench.backbones.loading import load_strictly
+from clbench.backbones.blueprint import Blueprint, load_strictly, tiny_vit
+from clbench.backbones.checkpoints import infer_architecture, pooling_options, read_backbone
 from clbench.backbones.locate import locate_backbone
-from clbench.backbones.tiny import tiny_vit
 from clbench.errors import InputError, MissingError
 from support.checkpoints import flax_vit_arrays, perturbed
 

@@ -65,7 +65,7 @@ def shake(module):
 )
 def test_plain_methods_take_cross_entropy_over_their_logits(lab, name, module, settings, first, rates):
     run = lab.start(name, **settings)
-    for index in range(len(run.tasks)):
+    for index in range(len(run.lessons)):
         fit = given_to_fit(run, index, module)
     shake(fit.method)
     logits = numbers(fit.method(fit.batch.images))
@@ -105,7 +105,7 @@ def test_a_strategy_takes_cross_entropy_over_all_its_classes_at_a_scaled_rate(la
 def test_ewcs_penalty_after_two_tasks(lab):
     run = lab.start("ewc", overrides=EVEN, fisher_decay=0.5, strength=3000)
     layer = nn.Linear(768, 5, bias=False)
-    run.method = ewc = EWC(Backbone(nn.Sequential(nn.Flatten(), layer), 5), run.spec.config)
+    run.method = ewc = EWC(Backbone(nn.Sequential(nn.Flatten(), layer), 5), run.job.spec.config)
     fishers = []
     for index in range(2):
         run.learn(index)

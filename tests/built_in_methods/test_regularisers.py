@@ -21,7 +21,7 @@ def test_the_ewc_penalty_is_the_weighted_square_and_is_flat_at_the_anchor(lab):
 def test_the_fisher_of_a_linear_softmax_model_has_its_closed_form(lab):
     run = lab.start("ewc")
     run.method = ewc = EWC(
-        Backbone(nn.Sequential(nn.Flatten(), nn.Linear(768, 3, bias=False)), 3), run.spec.config
+        Backbone(nn.Sequential(nn.Flatten(), nn.Linear(768, 3, bias=False)), 3), run.job.spec.config
     )
     ewc.head.assign(torch.eye(3), torch.zeros(3), [3])
     task = open_task(run, 0)

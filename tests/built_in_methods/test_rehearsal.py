@@ -23,10 +23,9 @@ PLAIN = """
 """
 
 
-@pytest.mark.parametrize("method", ["replay", "derpp@1"])
-def test_without_memory_it_is_fine_tuning_with_the_same_loss(method, lab):
+def test_without_memory_replay_is_fine_tuning_with_the_same_loss(lab):
     empty, plain = (
-        lab.trained(method, memory_size=0).method,
+        lab.trained("replay", memory_size=0).method,
         lab.trained(write(lab.folder / "plain.py", PLAIN)).method,
     )
     assert (weights(empty.backbone), weights(empty.head)) == (weights(plain.backbone), weights(plain.head))
@@ -65,7 +64,7 @@ def test_rank_in_class(labels):
 @pytest.mark.parametrize("capacity", [0, 4, 13, 29, 100])
 def test_a_balanced_memory_is_full_and_even(capacity, lab):
     run, memory = lab.start("gdumb"), Memory(capacity)
-    for index, classes in enumerate(run.split.tasks):
+    for index, classes in enumerate(run.job.identity.split.tasks):
         rebalance(memory, open_task(run, index))
         counts = memory.labels.bincount(minlength=classes.stop)
         assert counts.sum() == min(capacity, 10 * classes.stop)

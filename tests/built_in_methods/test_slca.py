@@ -154,7 +154,7 @@ def test_ncm_is_the_nearest_raw_mean_by_cosine_whatever_the_tasks(lab):
     run = lab.trained("ncm")
     train, inputs = run.stream.train, held_out_inputs(run)
     features = run.method.embed(run.transform.plain(train.read(range(len(train))))).numpy()
-    means = [features[train.labels == label].mean(axis=0) for label in run.split.class_order]
+    means = [features[train.labels == label].mean(axis=0) for label in run.job.identity.split.class_order]
     np.testing.assert_allclose(
         run.method(inputs), cosine_similarity(run.method.embed(inputs), means), atol=1e-5
     )

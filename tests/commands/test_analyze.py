@@ -9,7 +9,7 @@ from sklearn.linear_model import LogisticRegression
 
 import clbench
 from clbench.files import file_digest
-from clbench.inspection.representations import linear_cka, logistic_regression, probe_accuracy
+from clbench.inspection.analyze import linear_cka, logistic_regression, probe_accuracy
 
 
 @given(st.integers(0, 1000), st.floats(0.1, 10))

@@ -3,7 +3,7 @@ import re
 import pytest
 
 import clbench
-from clbench.inspection import conformance as rules
+from clbench.inspection import check as rules
 from support.runs import write
 
 BUILT_IN = [method["name"] for method in clbench.list_methods() if method["origin"] == "built-in"]

@@ -3,8 +3,8 @@ import pytest
 from scipy import stats
 
 import clbench
-from clbench.results.bootstrap import credits, paired_gap
-from clbench.results.intervals import wilson
+from clbench.results.statistics import paired_gap, points_per_image, wilson
+from clbench.results.store import read_answers
 from support.runs import write
 
 PLUGIN = """
@@ -55,10 +55,10 @@ def test_runs_on_other_images_get_no_verdict(lab, cli):
 
 
 @pytest.mark.parametrize("scenario", ["class-incremental", "task-incremental"])
-def test_credits_add_up_to_the_score(lab, scenario):
+def test_points_add_up_to_the_score(lab, scenario):
     write(lab.benchmark, f'scenario = "{scenario}"\n' + lab.benchmark.read_text())
     report = lab.run("ncm")
-    earned = credits(report.results[0], *clbench.read_predictions(report.folders[0]))
+    earned = points_per_image(report.results[0], read_answers(report.folders[0], report.results[0]))
     assert earned.mean() == pytest.approx(report.results[0].score)
 
 

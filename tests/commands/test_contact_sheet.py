@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 import clbench
-from clbench.inspection import contact_sheet
+from clbench.inspection import data_check as contact_sheet
 from support.datasets import write_class_folders
 
 

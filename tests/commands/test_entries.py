@@ -11,9 +11,8 @@ import clbench
 from clbench.entries.rescore import run_digest
 from clbench.protocol import registry
 from clbench.results.metrics import labels_digest
-from clbench.results.shipped import shipped_references
-from clbench.results.store import write_predictions
-from support.runs import Lab, write
+from clbench.results.store import shipped_references
+from support.runs import Lab, write, write_predictions
 
 PLUGIN = """
     import os

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import clbench
-from clbench.entries.pack import pack_results
+from clbench.entries.submit import pack_results
 from support.data_images import put
 from support.runs import TINY_TOML, write
 
@@ -123,7 +123,7 @@ def test_a_submit_under_way_is_left_alone(lab, monkeypatch):
         return runs
 
     lab.run("ncm")
-    monkeypatch.setattr("clbench.api.submit.pack_results", pack_after_another)
+    monkeypatch.setattr("clbench.entries.submit.pack_results", pack_after_another)
     assert clbench.verify(clbench.submit(lab.out, name="mine", to=lab.folder / "to"))[0].passed
 
 

@@ -10,10 +10,9 @@ import torch
 from PIL import Image
 
 import clbench
-from clbench.methods import METHODS
 from clbench.plugins.loader import load_method
 from support.datasets import write_class_folders
-from support.runs import write
+from support.runs import METHODS, write
 
 NAMES = ["ant", "bee", "cat", "dog", "eel", "fox"]
 SMALL = {"backbone": "tiny-resnet", "overrides": {"image_size": 16}, "seeds": 1993, "reference": False}

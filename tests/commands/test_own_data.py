@@ -7,7 +7,8 @@ import pytest
 from PIL import Image
 
 import clbench
-from clbench.data import decode, own
+from clbench.data import images as decode
+from clbench.data import own
 from clbench.data.locate import locate_dataset
 from support.data_images import encode, generate, labelled, loaded, put, put_lines, write_tree
 from support.datasets import write_class_folders

@@ -10,8 +10,7 @@ import clbench
 from clbench.data.own import own_dataset
 from clbench.entries.layout import read_manifest, read_metadata
 from clbench.protocol.registry import find_benchmark
-from clbench.results.store import read_sound_result
-from clbench.results.tuning import read_tuning_log
+from clbench.results.store import read_sound_result, read_tuning_log
 from support.cases import case_numbers
 from support.data_images import put
 from support.runs import PRETRAINING_TOML, TINY_TOML

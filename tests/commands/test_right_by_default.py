@@ -20,13 +20,13 @@ from clbench.learning.frozen import FeatureCache
 from clbench.methods.align import Alignment, align
 from clbench.methods.gaussians import ClassGaussians
 from clbench.results import identity
-from clbench.results.gaps import Gaps
 from clbench.results.ranking import Entry
-from clbench.results.store import write_predictions, write_result
+from clbench.results.standings import Gaps
+from clbench.results.store import write_result
 from support.checkpoints import flax_vit_arrays, haiku_resnet18, write_transformers_folder
 from support.datasets import write_class_folders
 from support.pages import text_of
-from support.runs import write
+from support.runs import write, write_predictions
 
 SMALL = {"backbone": "tiny-resnet", "seeds": 1993, "reference": False, "device": "cpu"}
 

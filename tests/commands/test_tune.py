@@ -4,7 +4,7 @@ import clbench
 from clbench.data.dataset import Dataset
 from clbench.entries.collect import collect
 from clbench.plugins.registry import built_in_folder
-from clbench.results.tuning import logs_in
+from clbench.results.store import logs_in
 
 
 def tune(lab, method="finetune", **options):
@@ -89,7 +89,7 @@ def test_pretraining_is_tuned_at_its_smallest_budget_without_probes_or_test_data
 
 
 def test_a_trial_whose_stage_a_fails_is_logged_with_that_cause(lab, monkeypatch):
-    monkeypatch.setattr("clbench.runner.loop.Run.score", lambda *_: 1 / 0)
+    monkeypatch.setattr("clbench.runner.run.Run.test", lambda *_: 1 / 0)
     log = tune(lab.for_pretraining(), "continual", search={"base_lr": [0.1, 0.5]}).log
     assert (log.best, {trial.error for trial in log.trials}) == (
         None,

@@ -8,7 +8,8 @@ from contextlib import suppress
 import numpy as np
 import pytest
 
-from clbench.data import layouts, own, stores
+from clbench.data import cache as stores
+from clbench.data import layouts, own
 from clbench.data.locate import locate_dataset
 from clbench.errors import InputError
 from support.data_images import encode, loaded, put

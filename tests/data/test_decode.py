@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from clbench.data.decode import decode, shrink
+from clbench.data.images import decode, shrink
 from clbench.errors import InputError
 from support.data_images import encode, generate
 

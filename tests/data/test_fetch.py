@@ -13,9 +13,8 @@ import pytest
 
 from clbench.data import locate
 from clbench.data.catalog import DATASETS
-from clbench.data.hub import HubCopy
 from clbench.data.locate import locate_dataset, source_of
-from clbench.data.web import WebFile, WebFiles
+from clbench.data.remotes import HubCopy, WebFile, WebFiles
 from clbench.errors import MissingError
 from clbench.files import data_root
 from support import data_layouts as layouts

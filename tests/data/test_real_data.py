@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 from clbench.data.catalog import KNOWN_IMAGES
-from clbench.data.decode import decode
+from clbench.data.images import decode
 from clbench.data.locate import locate_dataset
 
 LITE_DIGESTS = {

@@ -14,8 +14,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from clbench.data.catalog import DATASETS
+from clbench.data.layouts import held_out_portion, training_portion
 from clbench.data.locate import locate_dataset, source_of
-from clbench.data.subsets import held_out_portion, training_portion
 from support import data_layouts
 from support.data_images import generate, labelled, loaded, put_lines, write_tree
 

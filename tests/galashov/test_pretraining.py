@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 
 import clbench
 from clbench.files import file_digest
-from clbench.learning.batches import Budget
+from clbench.learning.batching import Budget
 from clbench.learning.checkpoints import Checkpoints
 from clbench.learning.state import digest, load_tree
-from clbench.runner.loop import Run
+from clbench.runner.run import Run
 from support.runs import write
 
 NO_PROBES = {"probes": [], "budgets": [44]}
@@ -155,7 +155,7 @@ def test_a_supplied_stage_a_takes_the_place_of_training_one(lab):
 
 
 def test_what_needs_a_failed_stage_is_not_started(lab, cli, monkeypatch):
-    monkeypatch.setattr(Run, "score", lambda self, _: 1 / 0)
+    monkeypatch.setattr(Run, "test", lambda self, _: 1 / 0)
     done = cli(f"run --method continual --benchmark {lab.benchmark} --no-reference")
     assert done.status == 1
     assert "Not started, because they need a run that failed: 8." in done.out

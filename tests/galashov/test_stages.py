@@ -15,8 +15,8 @@ from torch.nn import functional as F
 import clbench
 from clbench.methods.strategies import Strategy
 from clbench.protocol.registry import find_benchmark
-from clbench.results.pretraining import compare_strategies
-from clbench.results.trajectories import sequences, trajectories
+from clbench.results.pretraining import compare_strategies, sequences, trajectories
+from clbench.runner.images import load_images
 from clbench.runner.plan import prepare
 from support.data_images import loaded
 from support.runs import PROBE_TOML, Lab, batch_of, open_task, write
@@ -92,7 +92,7 @@ def test_the_joined_data_holds_each_stages_own_images_under_running_labels(tmp_p
         for label, (images, official, count) in enumerate(sources)
         for _, pixels in loaded(images.of_classes([official]).first_per_class(count))
     ]
-    assert loaded(setup.images[0]) == expected
+    assert loaded(load_images(setup).train) == expected
 
 
 def test_each_strategy_gets_its_data_and_starts_from_its_own_previous_stage(trained):

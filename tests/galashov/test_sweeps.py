@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 import clbench
 from clbench.learning.checkpoints import Checkpoints
-from clbench.runner.setup import Setup
+from clbench.runner.images import load_split
 from support.runs import TINY_TOML, open_task, write
 
 RATES = [0.2, 0.03, 1e-4]
@@ -54,17 +54,17 @@ def test_rates_trained_together_score_as_they_do_one_by_one(swept):
 @pytest.mark.parametrize("method", ["linear", "finetune"])
 def test_test_labels_cannot_influence_the_choice_of_rate(swept, method, monkeypatch):
     settings = {"epochs": 15, "weight_decay": 0}
-    honest, load = swept.run(method, settings=settings, backbone="tiny-vit").results[0], Setup._load
+    (honest,) = swept.run(method, settings=settings, backbone="tiny-vit").results
 
-    def mislabelled(self, split):
-        images = load(self, split)
+    def mislabelled(setup, split):
+        images = load_split(setup, split)
         return (
             replace(images, rows=images.rows[::-1], digests=images.digests[::-1])
             if split == "test"
             else images
         )
 
-    monkeypatch.setattr(Setup, "_load", mislabelled)
+    monkeypatch.setattr("clbench.runner.images.load_split", mislabelled)
     (other,) = swept.run(method, settings=settings, backbone="tiny-vit").results
     assert [(trial.settings, trial.score) for trial in other.sweep.trials] == [
         (trial.settings, trial.score) for trial in honest.sweep.trials

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torchvision.transforms.v2 import functional as tv
 
-from clbench.learning import colour
+from clbench.learning import views as colour
 
 IMAGES = torch.rand(3, 3, 12, 10, generator=torch.Generator().manual_seed(0))
 
@@ -14,11 +14,11 @@ IMAGES = torch.rand(3, 3, 12, 10, generator=torch.Generator().manual_seed(0))
         (colour.scale_saturation, tv.adjust_saturation, [0.0, 0.8, 1.2]),
         (colour.turn_hue, tv.adjust_hue, [-0.1, 0.03, 0.45]),
         (
-            lambda images, sigmas: colour.blur(images, sigmas, 2),
+            lambda images, sigmas: colour.blurred(images, sigmas, 2),
             lambda image, s: tv.gaussian_blur(image, 5, s),
             [0.1, 1.0, 2.0],
         ),
-        (lambda images, _: colour.solarise(images), lambda image, _: tv.solarize(image, 0.5), [0, 0, 0]),
+        (lambda images, _: colour.solarised(images), lambda image, _: tv.solarize(image, 0.5), [0, 0, 0]),
     ],
 )
 def test_each_image_changes_as_in_torchvision(ours, theirs, strengths):

@@ -11,8 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from clbench.data.images import ImageSet
-from clbench.learning import device_images, transforms
-from clbench.learning.device_images import ResidentImages, pictures_of, room_for_images
+from clbench.learning import feeding as device_images
+from clbench.learning import transforms
+from clbench.learning.feeding import ResidentImages, pictures_of, room_for_images
 from clbench.learning.transforms import Transform
 from clbench.learning.views import DRAWS_PER_VIEW, View, draw_view
 from clbench.protocol.benchmark import Pipeline

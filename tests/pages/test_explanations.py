@@ -13,15 +13,15 @@ import pytest
 import clbench
 from clbench.entries.collect import collect
 from clbench.leaderboard import published
-from clbench.leaderboard.export import as_csv, as_latex
 from clbench.leaderboard.plots import Curves, curves_with_bands
 from clbench.leaderboard.site import Leaderboard
+from clbench.leaderboard.table import as_csv, as_latex
 from clbench.leaderboard.tables import ranking_notes, ranking_table
-from clbench.methods import METHODS
 from clbench.results.pretraining import compare_strategies
 from clbench.results.ranking import rank
-from clbench.results.rounding import interval_end
+from clbench.results.statistics import interval_end
 from support.pages import links, plot_in, text_of
+from support.runs import METHODS
 
 ROOT = Path(__file__).parents[2]
 

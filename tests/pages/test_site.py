@@ -14,8 +14,7 @@ from hypothesis import strategies as st
 
 import clbench
 from clbench.leaderboard import published
-from clbench.leaderboard.export import as_csv, as_latex, as_markdown
-from clbench.leaderboard.table import Table, slug
+from clbench.leaderboard.table import Table, as_csv, as_latex, as_markdown, slug
 from clbench.protocol.registry import benchmarks
 from clbench.results.ranking import rank
 from support.pages import plot_in

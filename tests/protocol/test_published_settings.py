@@ -8,13 +8,13 @@ import torch
 
 from clbench.backbones.catalog import describe_backbone
 from clbench.leaderboard.tables import remarks
-from clbench.learning.stepping import Stepper
+from clbench.learning.fit import Stepper
 from clbench.plugins.loader import load_method
 from clbench.protocol.published_settings import tables
 from clbench.protocol.registry import benchmarks, find_benchmark
 from clbench.protocol.settings import flatten
 from clbench.results.ranking import rank
-from clbench.runner.setup import Setup
+from clbench.runner.setups import Setup
 from support.runs import held_out_inputs, write
 
 load = cache(load_method)
@@ -23,7 +23,7 @@ load = cache(load_method)
 def resolved(method, benchmark, backbone=None):
     benchmark = find_benchmark(benchmark)
     name = backbone or benchmark.backbone
-    return Setup(benchmark, {}, name, describe_backbone(name)).configure(load(method), {}).plain()
+    return Setup(None, benchmark, {}, name, describe_backbone(name)).configure(load(method), {}).plain()
 
 
 ENTRIES = [

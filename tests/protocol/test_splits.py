@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from clbench.errors import InputError
 from clbench.protocol.registry import find_benchmark
-from clbench.protocol.splits import seeded_order, task_sizes
+from clbench.protocol.stream import seeded_order, task_sizes
 
 
 def test_seed_1993_gives_the_published_orders():

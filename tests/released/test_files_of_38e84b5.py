@@ -13,7 +13,7 @@ import torch
 from sklearn.datasets import load_digits
 
 import clbench
-from clbench.learning.stepping import Stepper
+from clbench.learning.fit import Stepper
 from support.datasets import write_class_folders
 from support.runs import final_state
 

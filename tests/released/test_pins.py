@@ -5,7 +5,7 @@ import json
 import pytest
 
 import clbench
-from clbench.results import migrations
+from clbench.migrations.results import format_1_protocols
 from support import pins
 
 # Enough for a CPU without vector instructions.
@@ -24,12 +24,12 @@ def test_a_tiny_run_gives_its_pinned_numbers(lab, case):
     ("case", "ids"), json.loads((pins.FILE.parent / "ids_of_format_1.json").read_text()).items()
 )
 def test_the_id_that_an_earlier_release_gave_a_run_is_known(lab, monkeypatch, case, ids):
-    def as_if_begun(run, benchmark, _):
-        protocol = next(migrations.format_1_protocols(benchmark))
-        fingerprints = run.fingerprints.model_copy(update={"benchmark": protocol})
+    def as_if_begun(run, benchmark, _folders, sources):
+        protocol = next(format_1_protocols(benchmark))
+        fingerprints = run.fingerprints.model_copy(update={"benchmark": protocol, "method": sources[0]})
         return run.model_copy(update={"id_format": 1, "fingerprints": fingerprints})
 
-    monkeypatch.setattr("clbench.runner.spec.as_begun", as_if_begun)
+    monkeypatch.setattr("clbench.runner.job.as_begun", as_if_begun)
     assert pins.planned_ids(case, lab) == ids
 
 

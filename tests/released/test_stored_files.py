@@ -9,10 +9,9 @@ import shutil
 from pathlib import Path
 
 import pytest
-import torch
 
 import clbench
-from support.runs import final_state
+from clbench.runner.run import Run
 
 OPTIONS = {"benchmark": "tiny.toml", "seeds": 1993, "device": "cpu"}
 
@@ -67,9 +66,15 @@ def test_an_entry_verifies_and_is_ranked():
     assert set(clbench.leaderboard_frame("entries")["method"]) == {"slca [superseded]", "halved", "scratch"}
 
 
-def test_a_run_killed_in_mid_task_continues():
-    options = OPTIONS | {"settings": {"memory_size": 13}, "reference": False, "keep_checkpoints": True}
-    resumed, unbroken = (clbench.run("derpp@1+align", out=out, **options) for out in ("killed", "unbroken"))
-    assert resumed.plan.runs[0].state == "to resume"
-    assert resumed.results[0].cost.repeated_steps == 1
-    torch.testing.assert_close(final_state(resumed), final_state(unbroken), atol=2e-3, rtol=2e-3)
+def test_a_run_of_an_earlier_version_that_was_killed_trains_on_as_the_present_one(monkeypatch):
+    learnt, learn = [], Run.learn
+    monkeypatch.setattr(Run, "learn", lambda run, index: learnt.append(index) or learn(run, index))
+    report = clbench.run(
+        "derpp+align",
+        out="killed",
+        settings={"memory_size": 13, "logit_weight": 0.1},
+        reference=False,
+        **OPTIONS,
+    )
+    assert (report.plan.runs[0].state, learnt) == ("to resume", [1, 2])
+    assert "It began as version 1 of derpp, and trained on as version 2." in report.results[0].notes

@@ -11,7 +11,8 @@ from pydantic import create_model
 import clbench
 from clbench import methods
 from clbench.methods.slow_learner import SlowLearner
-from clbench.plugins.source import fingerprints
+from clbench.plugins.registry import built_in_versions
+from clbench.plugins.source import source_fingerprint
 from clbench.protocol import registry
 from clbench.protocol.benchmark import Benchmark, Pipeline
 from clbench.results import identity, metrics
@@ -27,12 +28,6 @@ PLUGIN = '''
         def forward(self, images):
             return super().forward(images) * 0.5
 '''
-SMALL_DEMO = {
-    "backbone": "tiny-resnet",
-    "overrides": {"image_size": 8},
-    "settings": {"epochs": 1},
-    "limit": 4,
-}
 IDS_OF_ALL_METHODS = """
 from clbench.plugins.loader import load_method
 from clbench.plugins.registry import built_in_methods
@@ -41,7 +36,7 @@ print([(load_method(name).fingerprint, load_method(name).versions) for name in b
 
 
 def run_id(lab, method="slow-learner", **options):
-    return lab.start(method, **options).spec.id
+    return lab.start(method, **options).job.id
 
 
 def rows(report):
@@ -56,7 +51,7 @@ def test_a_new_protocol_field_changes_the_id_only_away_from_its_default(lab, mon
     monkeypatch.setattr("clbench.protocol.benchmark.Benchmark", later)
     monkeypatch.setattr("clbench.protocol.benchmark.Pipeline", pipeline)
 
-    assert lab.start("slow-learner").spec.setup.benchmark.repeats == 0
+    assert lab.start("slow-learner").job.spec.setup.benchmark.repeats == 0
     assert run_id(lab) == before
     text = lab.benchmark.read_text()
     for changed in (f"repeats = 2\n{text}", text.replace("input = {", "input = { blur = 0.5,")):
@@ -65,11 +60,11 @@ def test_a_new_protocol_field_changes_the_id_only_away_from_its_default(lab, mon
 
 
 def test_a_new_field_of_a_result_changes_the_id_only_away_from_its_default(lab, monkeypatch):
-    spec = lab.start("ncm").spec
-    before, later = spec.id, create_model("RunIdentity", __base__=RunIdentity, parent=(str, ""))
+    job = lab.start("ncm").job
+    before, later = job.id, create_model("RunIdentity", __base__=RunIdentity, parent=(str, ""))
     monkeypatch.setattr(identity, "RunIdentity", later)
-    assert identity.run_id(later(**dict(spec.identity))) == before
-    assert identity.run_id(later(**dict(spec.identity), parent="0123")) != before
+    assert identity.run_id(later(**dict(job.identity))) == before
+    assert identity.run_id(later(**dict(job.identity), parent="0123")) != before
 
 
 def test_a_new_setting_of_a_built_in_changes_the_id_only_away_from_its_default(lab, monkeypatch):
@@ -115,7 +110,7 @@ def test_only_a_plug_ins_syntax_decides_its_id(lab, old, new, same):
 
 def test_a_syntax_tree_has_one_fingerprint_on_every_python(tmp_path):
     source = "class A:\n    def f(self, *a, b=1.5): return f'{a!r:>{b}} é' 'x', [c for c in a if c], b'\\0'\n"
-    assert fingerprints([write(tmp_path / "a.py", source)], []).syntax.startswith("d99b632939607f9d")
+    assert source_fingerprint([write(tmp_path / "a.py", source)]).startswith("d99b632939607f9d")
 
 
 def test_a_commented_plug_in_is_not_run_again_and_can_be_submitted(lab):
@@ -136,7 +131,7 @@ def test_a_raised_version_supersedes_older_results_which_still_verify(lab, monke
     plugin = write(lab.folder / "mine.py", PLUGIN)
     of_plugin, of_other = run_id(lab, plugin), run_id(lab, "replay")
     if raised == "ncm":
-        monkeypatch.setitem(methods.VERSIONS, "ncm", 2)
+        monkeypatch.setitem(built_in_versions(), "ncm", 2)
     else:
         monkeypatch.setattr(identity, "ENGINE_VERSION", 2)
 
@@ -168,28 +163,3 @@ def test_changed_images_supersede_the_runs_on_the_earlier_ones(lab):
     page = report.page.with_name(f"benchmark-{old.benchmark}.html").read_text()
     assert rows(report) == {"ncm": ""}
     assert "ncm [superseded] (unranked: its images have changed)" in page
-
-
-def test_an_earlier_version_runs_by_name_and_is_marked(lab):
-    report = lab.run("derpp@1", save_model=True)
-    assert rows(report) == {"derpp [superseded]": "version 1 of derpp"}
-    assert type(clbench.load(report.folders[0]).method).__name__ == "DERPlusPlus1"
-    assert run_id(lab, "derpp@1") != run_id(lab, "derpp@2") == run_id(lab, "derpp")
-
-
-@pytest.mark.parametrize(
-    ("method", "cause"), [("derpp@7", "no version '7'. It has: 1, 2"), ("derpp,derpp@1", "two versions")]
-)
-def test_a_wrong_version_is_refused(lab, method, cause):
-    with pytest.raises(clbench.InputError, match=cause):
-        lab.run(method)
-
-
-@pytest.mark.parametrize(("asked", "packed"), [("derpp@1", 1), ((), 2)])
-def test_an_entry_takes_one_version_and_reruns_it(lab, asked, packed):
-    for method in ("derpp@1", "derpp"):
-        clbench.run(method, suite="demo", out=lab.out, reference=False, **SMALL_DEMO)
-    entry = clbench.submit(lab.out, name="e", method=asked, to=lab.folder / "to", authors="A", licence="MIT")
-    (verified,) = clbench.verify(entry, rerun=True)
-    assert verified.problems == []
-    assert [result.versions for result in verified.results.values()] == [{"derpp": packed}]

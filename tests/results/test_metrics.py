@@ -4,8 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import accuracy_score
 
-from clbench.protocol.scenarios.base import SCENARIOS
-from clbench.protocol.splits import Split
+from clbench.protocol.stream import Split
 from clbench.results.metrics import accuracy_matrix, count_per_task, relative_score, summarise
 
 
@@ -41,7 +40,7 @@ def test_pooled_accuracies_agree_with_scikit_learn(sizes, seed):
         100 * accuracy_score(labels[mask], row[mask]) for mask, row in zip(seen, predictions, strict=True)
     ]
 
-    task_of = SCENARIOS["class-incremental"].task_of(split, labels)
+    task_of = split.task_of(labels)
     metrics = summarise(accuracy_matrix(task_of, labels, predictions), count_per_task(task_of, len(sizes)))
     assert (metrics.last_acc, metrics.inc_acc) == pytest.approx((curve[-1], np.mean(curve)))
 

@@ -6,12 +6,11 @@ from scipy import stats
 
 from clbench.leaderboard.sections import standings_section
 from clbench.leaderboard.tables import ranking_notes, reference_note, standings_notes, standings_table
-from clbench.results import shipped
-from clbench.results.gaps import Gaps
-from clbench.results.intervals import paired_difference
-from clbench.results.origin import Origin
+from clbench.results import store as shipped
 from clbench.results.ranking import rank
-from clbench.results.standings import standings
+from clbench.results.schema import Origin
+from clbench.results.standings import Gaps, standings
+from clbench.results.statistics import paired_difference
 from support.runs import Lab
 
 

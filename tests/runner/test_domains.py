@@ -11,11 +11,10 @@ from PIL import Image
 
 import clbench
 from clbench.data.own import own_dataset
-from clbench.methods import METHODS
 from clbench.plugins.loader import load_method
-from clbench.runner.preflight import can_learn_domains
+from clbench.runner.checks import can_learn_domains
 from support.data_images import generate, labelled, loaded, put, write_tree
-from support.runs import held_out_inputs, open_task, write
+from support.runs import METHODS, held_out_inputs, open_task, write
 
 TOML = """
 name = "looks"
@@ -119,14 +118,17 @@ def test_a_balanced_memory_holds_every_domain_alike(lab):
 def test_s_iprompts_keeps_each_domains_answers_and_its_centres_pick_it(lab):
     run = lab.trained("s-iprompts", tasks=1, backbone="tiny-vit", clusters=18)
     method, images = run.method.eval(), run.transform.plain(run.stream.train.read(range(54)))
-    own = torch.from_numpy(run.stream.train_tasks == 0)
+    own = torch.from_numpy(run.job.identity.split.task_of(run.stream.train.labels) == 0)
     with torch.no_grad():
         before = method(images[own])
     run.learn(1)
     run.learn(2)
     with torch.no_grad():
         # With as many centres as images, each training image is a centre of its own domain.
-        assert method.eval().embed(images)[:, -1].tolist() == run.stream.train_tasks.tolist()
+        assert (
+            method.eval().embed(images)[:, -1].tolist()
+            == run.job.identity.split.task_of(run.stream.train.labels).tolist()
+        )
         torch.testing.assert_close(method(images[own]), before)
         assert method(held_out_inputs(run)).shape == (36, 3)
 

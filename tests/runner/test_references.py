@@ -1,18 +1,20 @@
 """One training of a reference serves every split, and a long plan says what its references cost."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 import clbench
 from clbench.data.catalog import DATASETS
-from clbench.launch.slurm import _levels
 from clbench.leaderboard.tables import reference_note
-from clbench.learning.stepping import Stepper
+from clbench.learning.fit import Stepper
 from clbench.protocol.registry import benchmarks
 from clbench.results.ranking import rank
-from clbench.results.shipped import shipped_references
-from clbench.runner import estimate, overview
-from clbench.runner.plan import add_references, prepare
+from clbench.results.store import shipped_references
+from clbench.runner import dry_run
+from clbench.runner.plan import prepare, references_for
+from clbench.runner.slurm import _levels
 from support.runs import TINY_TOML, write
 
 OTHER_SPLIT = {"task_sizes": [2, 4]}
@@ -81,23 +83,24 @@ def test_a_damaged_network_is_trained_again(lab):
 
 def test_splits_in_one_plan_count_and_submit_their_training_once(lab):
     plan = prepare(lab.request("ncm"))
-    plan.setups += prepare(lab.request("ncm", overrides=OTHER_SPLIT)).setups
-    add_references(plan)
-    assert [run.train_images for run in overview.overview(plan).runs] == [8 * 60, 0]
-    assert _levels(plan.specs) == [[tuple(spec.id for spec in plan.specs)]]
+    plan = replace(plan, setups=plan.setups + prepare(lab.request("ncm", overrides=OTHER_SPLIT)).setups)
+    plan = replace(plan, specs=references_for(plan, []))
+    jobs = list(map(plan.load, plan.specs))
+    assert [run.train_images for run in dry_run.overview(plan).runs] == [8 * 60, 0]
+    assert _levels(jobs) == [[tuple(job.id for job in jobs)]]
 
 
 def test_a_long_plan_gives_the_time_of_methods_and_references_apart(lab, monkeypatch):
     assert lab.run("slca", reference=True, dry_run=True).plan.estimate is None
-    monkeypatch.setattr(estimate, "MIN_PIXELS_TO_ESTIMATE", 1)
-    monkeypatch.setattr(estimate, "seconds_per_image", lambda *_: (30, 10))
+    monkeypatch.setattr(dry_run, "MIN_PIXELS_TO_ESTIMATE", 1)
+    monkeypatch.setattr(dry_run, "seconds_per_image", lambda *_: (30, 10))
     lab.run("ncm", backbone="tiny-vit")
     plan = lab.run(
         "slca,ncm,linear", settings={"views": 0}, seeds="1993,1996", reference=True, dry_run=True
     ).plan
     # 60 training images for 2 or 8 epochs; 30 test images, of which two thirds on average after 3 tasks.
     slca, one_frozen_pass = 2 * 60 * 30 + 2 * 30 * 10, 90 * 10
-    assert plan.estimate == estimate.TimeEstimate(2 * slca + one_frozen_pass, 8 * 60 * 30 + 30 * 10)
+    assert plan.estimate == dry_run.TimeEstimate(2 * slca + one_frozen_pass, 8 * 60 * 30 + 30 * 10)
     assert "2.6 hours for the methods and 4.1 hours for the scratch references" in plan.summary
 
 
@@ -106,8 +109,8 @@ def test_a_long_plan_gives_the_time_of_methods_and_references_apart(lab, monkeyp
     [("ranpac", {}, 2 * 30), ("aper", {}, 2 * 30), ("ranpac", {"adapter_width": 0}, 0)],
 )
 def test_a_plan_counts_only_the_tasks_on_which_a_method_trains(lab, monkeypatch, method, settings, trained):
-    monkeypatch.setattr(estimate, "MIN_PIXELS_TO_ESTIMATE", 1)
-    monkeypatch.setattr(estimate, "seconds_per_image", lambda *_: (30, 10))
+    monkeypatch.setattr(dry_run, "MIN_PIXELS_TO_ESTIMATE", 1)
+    monkeypatch.setattr(dry_run, "seconds_per_image", lambda *_: (30, 10))
     request = {"backbone": "tiny-vit", "settings": settings}
     plan = lab.run(method, dry_run=True, **request).plan
     assert plan.estimate.methods == trained * 30 + 90 * 10
@@ -116,9 +119,9 @@ def test_a_plan_counts_only_the_tasks_on_which_a_method_trains(lab, monkeypatch,
 
 
 def test_timing_a_backbone_leaves_the_generators_alone(lab):
-    setup = lab.start("slca").spec.setup
+    setup = lab.start("slca").job.spec.setup
     before = torch.get_rng_state()
-    training, inference = estimate.seconds_per_image(setup, torch.device("cpu"))
+    training, inference = dry_run.seconds_per_image(setup, torch.device("cpu"))
     assert 0 < inference < training < 1
     assert torch.equal(torch.get_rng_state(), before)
 

@@ -71,7 +71,7 @@ def test_a_task_holds_only_what_the_method_declared_and_closes_afterwards(lab):
 
 def test_test_images_arrive_shuffled_across_tasks(lab):
     run = lab.trained(Spy)
-    run.score(2)
+    run.test(2)
     canonical = run.transform.plain(run.stream.test.read(range(30))).flatten(1)
     order = torch.cdist(torch.cat(run.method.inputs).flatten(1), canonical).argmin(dim=1).numpy()
     assert sorted(order) == list(range(30))

@@ -10,7 +10,8 @@ from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 
 from clbench.backbones import compute_mode
-from clbench.runner import hardware, loop
+from clbench.runner import device as hardware
+from clbench.runner import run as loop
 from support.runs import final_state, write
 
 

@@ -18,13 +18,13 @@ import clbench
 from clbench import Backbone
 from clbench.backbones.small_maps import speed_up_small_maps
 from clbench.learning import task as task_module
-from clbench.learning.device_images import ResidentImages
+from clbench.learning.batching import shares_of
+from clbench.learning.feeding import ResidentImages
+from clbench.learning.fit import Stepper
 from clbench.learning.method import Need
-from clbench.learning.shares import shares_of
-from clbench.learning.stepping import Stepper
 from clbench.plugins.loader import load_method
-from clbench.protocol.execution import Execution
-from clbench.runner import hardware
+from clbench.protocol.settings import Execution
+from clbench.runner import device as hardware
 from support.runs import final_state, weights
 
 fit_module = import_module("clbench.learning.fit")
@@ -166,7 +166,7 @@ NOT_STEPPED = ("ncm", "fecam", "slda", "loranpac", "loda")
 def test_a_training_step_stays_on_the_device_and_reads_nothing_back(lab, monkeypatch, method, settings):
     """The first task runs on the CPU, so that memories, teachers and penalties take part in the second."""
     run = lab.start(method, backbone=backbone_for(method), **settings)
-    index = int(len(run.tasks) > 1 and method not in ("ranpac", "aper"))
+    index = int(len(run.lessons) > 1 and method not in ("ranpac", "aper"))
     if index:
         run.learn(0)
     meta, features = torch.device("meta"), run.features
@@ -199,7 +199,7 @@ def test_a_backbone_with_a_rate_of_zero_embeds_each_test_image_once(lab):
     run.learn(0)
     run.method.backbone.compute_mode.apply = lambda net, images: embedded.append(len(images)) or net(images)
     for _ in range(3):
-        run.score(0)
+        run.test(0)
     assert sum(count for count in embedded if count > 1) == 15
 
 

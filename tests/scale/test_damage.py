@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 import clbench
-from clbench.runner.loop import Run
+from clbench.runner.run import Run
 from support.cases import case_numbers
 from support.datasets import write_class_folders
 from support.runs import Lab
@@ -35,20 +35,20 @@ def run(lab):
 @pytest.fixture(scope="module")
 def stopped(tmp_path_factory):
     """ncm is finished, replay was stopped late in its second task, and linear has features waiting."""
-    lab, score = Lab(tmp_path_factory.mktemp("damage")), Run.score
+    lab, score = Lab(tmp_path_factory.mktemp("damage")), Run.test
     write_class_folders(lab.folder / "photos", classes=4, per_class=10, test_per_class=10)
 
     def stop_in_replay(self, index):
-        if (self.spec.method.name, index) == ("replay", 1):
+        if (self.job.spec.method.name, index) == ("replay", 1):
             raise KeyboardInterrupt
         score(self, index)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CLBENCH_CACHE", str(lab.folder / "cache"))
-        patch.setattr(Run, "score", stop_in_replay)
+        patch.setattr(Run, "test", stop_in_replay)
         with pytest.raises(KeyboardInterrupt):
             run(lab)
-        patch.setattr(Run, "score", score)
+        patch.setattr(Run, "test", score)
         for name in ("cache", "runs"):
             shutil.copytree(lab.folder / name, lab.folder / "sound" / name)
         yield lab, run(lab)

@@ -43,7 +43,7 @@ def unbroken(tmp_path_factory):
 def test_twenty_kills_at_random_moments(lab, unbroken, monkeypatch):
     # Forks of a process that has imported clbench start at once.
     context, draws = multiprocessing.get_context("forkserver"), random.Random(0)
-    context.set_forkserver_preload(["clbench.api.run", "sklearn.datasets"])
+    context.set_forkserver_preload(["clbench.runner.command", "sklearn.datasets"])
     monkeypatch.setenv("CLBENCH_CACHE", str(lab.folder / "cache"))
     options = WORK | {"benchmark": lab.benchmark, "out": lab.out, "reference": False, "device": "cpu"}
     pause, kept = sum(result.cost.seconds for result in unbroken.results) / 25, {}
@@ -102,11 +102,16 @@ def test_a_failed_write_is_reported_as_the_systems_error(tmp_path):
 
 
 def test_truncated_checkpoints_caches_and_predictions_are_made_again(lab, unbroken, monkeypatch):
-    from clbench.runner.sweep import SweptRun
+    from clbench.runner.run import Run
+
+    test = Run.test
+
+    def interrupt():
+        raise KeyboardInterrupt
 
     monkeypatch.setenv("CLBENCH_CACHE", str(lab.folder / "cache"))
     with monkeypatch.context() as patch:
-        patch.setattr(SweptRun, "score", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
+        patch.setattr(Run, "test", lambda run, index: interrupt() if run.choice else test(run, index))
         with pytest.raises(KeyboardInterrupt):
             lab.run(**WORK)
     damaged = [path for kind in ("safetensors", "pack", "npz") for path in lab.folder.rglob(f"*.{kind}")]

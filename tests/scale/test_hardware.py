@@ -7,12 +7,11 @@ import textwrap
 import pytest
 import torch
 
+from clbench.backbones.blueprint import tiny_resnet
 from clbench.backbones.compute_mode import ComputeMode
-from clbench.backbones.tiny import tiny_resnet
 from clbench.learning.transforms import Transform
 from clbench.protocol.benchmark import Pipeline
-from clbench.runner.environment import choose_device
-from clbench.runner.hardware import prepare_network
+from clbench.runner.device import choose_device, prepare_network
 from support.runs import write
 
 
@@ -20,8 +19,8 @@ def test_tf32_is_off_within_a_run_and_as_it_was_after_it_however_it_was_set():
     """In a process of its own, because some of these settings cannot be undone."""
     script = """
         import torch
-        from clbench.protocol.execution import Execution
-        from clbench.runner.hardware import tuned_for
+        from clbench.protocol.settings import Execution
+        from clbench.runner.device import tuned_for
 
         b = torch.backends
         newer = lambda: [s.fp32_precision for s in (b.cuda.matmul, b.cudnn.conv, b.mkldnn.matmul)]

@@ -13,7 +13,7 @@ import torch
 from torch.nn.modules._functions import SyncBatchNorm
 
 import clbench
-from clbench.learning.shared_batchnorm import SharedBatchNorm
+from clbench.learning.distributed import SharedBatchNorm
 from support.runs import Lab, final_state, write
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
@@ -124,7 +124,7 @@ def test_batchnorm_over_two_cuda_processes_is_that_of_the_whole_batch(tmp_path):
     script = """
         import copy, torch
         from clbench.learning import distributed
-        from clbench.learning.shared_batchnorm import SharedBatchNorm
+        from clbench.learning.distributed import SharedBatchNorm
 
         with distributed.joined(torch.device("cpu")):
             torch.manual_seed(0)

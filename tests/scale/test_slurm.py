@@ -10,7 +10,7 @@ import pytest
 
 import clbench
 from clbench.files import file_digest
-from clbench.launch.slurm import _typed
+from clbench.runner.slurm import _typed
 from support.runs import write
 
 needs_slurm = pytest.mark.skipif(

@@ -7,7 +7,7 @@ import torch
 
 from clbench import cores
 from clbench.learning.checkpoints import Checkpoints
-from clbench.runner import hardware
+from clbench.runner import device as hardware
 
 
 @pytest.mark.parametrize(

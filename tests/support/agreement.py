@@ -5,8 +5,8 @@ from unittest.mock import patch
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from clbench.backbones.tiny import TINY_NETWORKS, tiny_vit
-from clbench.learning.stepping import Stepper
+from clbench.backbones.blueprint import TINY_NETWORKS, tiny_vit
+from clbench.learning.fit import Stepper
 from support.runs import held_out_inputs, write
 
 # Every step takes a whole task, unaugmented, so that no other code needs our random draws.
@@ -81,7 +81,7 @@ def trace(run):
         )
 
     with patch.object(Stepper, "step", recording):
-        for index in range(len(run.tasks)):
+        for index in range(len(run.lessons)):
             run.learn(index)
     # Alignment draws thousands of random features, so SLCA++ is compared before it.
     unaligned = getattr(run.method, "learner", run.method)

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 import clbench
-from clbench.learning.stepping import Stepper
+from clbench.learning.fit import Stepper
 from clbench.runner.plan import plan_runs
 from support.runs import PROBE_TOML, Lab, final_state, write
 
@@ -62,8 +62,6 @@ CASES = {
         name: {"method": name, "settings": {"memory_size": 13}}
         for name in ("replay", "derpp", "gdumb", "bic", "derpp+align")
     },
-    "ranpac@1": {"method": "ranpac@1"},
-    **{name: {"method": name, "settings": {"memory_size": 13}} for name in ("derpp@1", "derpp@1+align")},
     **{
         name: {"method": name}
         for name in ("fecam", "slda", "aper", "ease", "coda-prompt", "sd-lora", "slca-plus")
@@ -138,7 +136,8 @@ def ending(report):
 
 def planned_ids(case, lab):
     options = {"seeds": 1993, "reference": False} | options_of(case, lab)
-    return [spec.id for spec in plan_runs(lab.request(options.pop("method"), **options)).specs]
+    plan = plan_runs(lab.request(options.pop("method"), **options))
+    return [plan.load(spec).id for spec in plan.specs]
 
 
 def pinned(case):

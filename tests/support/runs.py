@@ -2,17 +2,22 @@
 
 import itertools
 import textwrap
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import torch
 
 import clbench
 from clbench.learning.checkpoints import Checkpoints, SnapshotPolicy
 from clbench.learning.state import digest, load_tree, tensors_in
 from clbench.learning.task import Task
-from clbench.runner.loop import Run
-from clbench.runner.plan import prepare
+from clbench.plugins.registry import built_in_methods
+from clbench.runner.plan import prepare, specs_of
 from clbench.runner.request import RunRequest
+from clbench.runner.run import Host, Run
+
+METHODS = built_in_methods()
 
 TINY_TOML = """
 name = "tiny"
@@ -103,20 +108,22 @@ class Lab:
         settings = {key.replace("__", "."): value for key, value in settings.items()}
         options = {"backbone": backbone, "overrides": overrides, "settings": settings, "device": device}
         plan = prepare(self.request(method, **options))
-        spec = plan.add(plan.setups[0], plan.methods[0], settings, seed)
+        specs = specs_of(plan.setups[0], [(plan.methods[0], settings)], seed)
+        # A strategy starts without its parent here.
+        spec = replace([spec for spec in specs if not spec.setup.is_probe][-1], parent=None)
         checkpoints = Checkpoints(self.folder / f"checkpoints-{next(self._numbers)}", SnapshotPolicy())
-        return Run(spec, plan.device, checkpoints, self.folder / "features")
+        return Run(plan.load(spec), Host(plan.device, self.folder / "features"), checkpoints)
 
     def trained(self, method, tasks=None, **options):
         run = self.start(method, **options)
-        for index in range(tasks or len(run.tasks)):
+        for index in range(tasks or len(run.lessons)):
             run.learn(index)
         return run
 
 
 def open_task(run, index):
     """The task as `learn` would get it."""
-    return Task(run.context(index), *run.stream.training_images(run.tasks[index].own))
+    return Task(run.context(index), *run.stream.training_images(run.lessons[index].part.rows))
 
 
 def batch_of(task, size=8):
@@ -140,3 +147,11 @@ def final_state(report_or_folder):
         for key, value in values.items()
         for number, tensor in enumerate(tensors_in(value))
     }
+
+
+def write_predictions(folder, labels, predictions):
+    """In format 1, whose groups follow from the labels."""
+    folder.mkdir(parents=True, exist_ok=True)
+    np.savez(
+        folder / "predictions.npz", labels=labels.astype(np.int32), predictions=predictions.astype(np.int32)
+    )

@@ -4,10 +4,14 @@ from dataclasses import replace
 
 from clbench.data.archives import Bundle
 from clbench.data.classes import ClassList
-from clbench.data.layouts import unsplit_class_folders
-from clbench.data.source import Source
-from clbench.data.subsets import chosen_from, held_out_portion, training_portion
-from clbench.data.web import WebFile, WebFiles
+from clbench.data.layouts import (
+    Source,
+    chosen_from,
+    held_out_portion,
+    training_portion,
+    unsplit_class_folders,
+)
+from clbench.data.remotes import WebFile, WebFiles
 
 # The address and the checksum are torchvision's.
 _ARCHIVE = WebFile(

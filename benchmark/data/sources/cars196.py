@@ -3,14 +3,13 @@
 from functools import partial
 from pathlib import Path
 
-from clbench.data.annotations import checked_label, matlab_records
 from clbench.data.archives import Bundle
 from clbench.data.catalog import DATASETS
 from clbench.data.classes import ClassList
 from clbench.data.dataset import Dataset
-from clbench.data.hub import HubCopy
-from clbench.data.layouts import ClassFolders, ParquetFiles
-from clbench.data.source import Source
+from clbench.data.folders import checked_label, matlab_records
+from clbench.data.layouts import ClassFolders, ParquetFiles, Source
+from clbench.data.remotes import HubCopy
 from clbench.data.splits import FileSplit, LabelledFile
 from clbench.errors import InputError
 

@@ -11,12 +11,10 @@ import numpy as np
 from clbench.data.archives import Bundle
 from clbench.data.classes import ClassList
 from clbench.data.dataset import Dataset
-from clbench.data.hub import HubCopy
 from clbench.data.images import Indices, Pixels
-from clbench.data.layouts import ClassFolders, ParquetFiles
-from clbench.data.source import Source
+from clbench.data.layouts import ClassFolders, ParquetFiles, Source
+from clbench.data.remotes import HubCopy, WebFile, WebFiles
 from clbench.data.splits import ArraySplit
-from clbench.data.web import WebFile, WebFiles
 from clbench.errors import InputError
 from clbench.inert_pickle import Record, as_array, load_inert
 

@@ -5,15 +5,13 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from clbench.data.annotations import checked_label, read_lines
 from clbench.data.archives import Bundle
 from clbench.data.classes import ClassList
 from clbench.data.dataset import Dataset
-from clbench.data.hub import HubCopy
-from clbench.data.layouts import ClassFolders, ParquetFiles
-from clbench.data.source import Source
+from clbench.data.folders import checked_label, read_lines
+from clbench.data.layouts import ClassFolders, ParquetFiles, Source
+from clbench.data.remotes import HubCopy, WebFile, WebFiles
 from clbench.data.splits import FileSplit, LabelledFile
-from clbench.data.web import WebFile, WebFiles
 from clbench.errors import InputError
 
 Value = TypeVar("Value")

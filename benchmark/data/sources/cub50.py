@@ -6,7 +6,7 @@ from pathlib import Path
 
 from clbench.data.classes import ClassList
 from clbench.data.dataset import Dataset
-from clbench.data.source import Source
+from clbench.data.layouts import Source
 from clbench.data.sources import cub200
 from clbench.data.splits import FileSplit, LabelledFile
 from clbench.errors import InputError

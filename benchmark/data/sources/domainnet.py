@@ -3,15 +3,14 @@
 from dataclasses import replace
 from pathlib import Path
 
-from clbench.data.annotations import path_list_split
 from clbench.data.archives import Bundle
 from clbench.data.catalog import DATASETS
 from clbench.data.dataset import Dataset, SplitName
-from clbench.data.layouts import ParquetFiles
-from clbench.data.source import Source
+from clbench.data.folders import path_list_split
+from clbench.data.layouts import ParquetFiles, Source
+from clbench.data.remotes import WebFile, WebFiles
 from clbench.data.sources import sketch345
 from clbench.data.splits import Split, joined_files
-from clbench.data.web import WebFile, WebFiles
 
 # The checksums are those of tensorflow/datasets.
 _ARCHIVES = {

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from clbench.data.annotations import label_by_name, matlab_records, read_lines
 from clbench.data.archives import Bundle
 from clbench.data.classes import ClassList
 from clbench.data.dataset import Dataset
@@ -12,11 +11,13 @@ from clbench.data.folders import (
     TEST_NAMES,
     VAL_NAMES,
     image_files,
+    label_by_name,
+    matlab_records,
+    read_lines,
     subfolders,
 )
-from clbench.data.hub import HubCopy
-from clbench.data.layouts import ClassFolders, ParquetFiles, training_folder_split
-from clbench.data.source import Source
+from clbench.data.layouts import ClassFolders, ParquetFiles, Source, training_folder_split
+from clbench.data.remotes import HubCopy
 from clbench.data.splits import FileSplit, LabelledFile
 from clbench.errors import InputError
 

@@ -9,11 +9,9 @@ from pathlib import Path
 from clbench.data.archives import Bundle
 from clbench.data.classes import ClassList
 from clbench.data.dataset import Dataset
-from clbench.data.hub import HubCopy
-from clbench.data.layouts import ClassFolders, ParquetFiles, class_folder_split
-from clbench.data.source import Source
+from clbench.data.layouts import ClassFolders, ParquetFiles, Source, class_folder_split
+from clbench.data.remotes import HubCopy, WebFile, WebFiles
 from clbench.data.splits import FileSplit, LabelledFile
-from clbench.data.web import WebFile, WebFiles
 
 TRAIN_SHARE = 0.8
 

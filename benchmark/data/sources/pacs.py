@@ -5,10 +5,15 @@ Its official lists serve domain generalisation, which tests on whole domains, so
 
 from clbench.data.archives import Bundle
 from clbench.data.classes import ClassList
-from clbench.data.layouts import ParquetFiles, unsplit_class_folders
-from clbench.data.source import Source
-from clbench.data.subsets import chosen_from, held_out_portion, training_portion
-from clbench.data.web import WebFile, WebFiles, hub_address
+from clbench.data.layouts import (
+    ParquetFiles,
+    Source,
+    chosen_from,
+    held_out_portion,
+    training_portion,
+    unsplit_class_folders,
+)
+from clbench.data.remotes import WebFile, WebFiles, hub_address
 
 # The revision and the checksum are as users of this copy report them.
 _REVISION = "394113073258ead631f617d2e13bb377c0715c4b"

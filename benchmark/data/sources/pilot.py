@@ -8,7 +8,7 @@ from clbench.data.catalog import DATASETS, PILOT_PREFIX
 from clbench.data.classes import ClassList, some_of
 from clbench.data.dataset import Dataset, SplitName
 from clbench.data.folders import class_files, split_folders, subfolders
-from clbench.data.source import Source, plain_name
+from clbench.data.layouts import Source, plain_name
 from clbench.data.splits import FileSplit
 from clbench.errors import InputError
 

@@ -2,15 +2,12 @@
 
 from pathlib import Path
 
-from clbench.data.annotations import path_list_split
 from clbench.data.archives import Bundle
 from clbench.data.classes import ClassList
 from clbench.data.dataset import Dataset
-from clbench.data.folders import image_files
-from clbench.data.hub import HubCopy
-from clbench.data.layouts import ClassFolders, ParquetFiles
-from clbench.data.source import Source
-from clbench.data.web import WebFile, WebFiles
+from clbench.data.folders import image_files, path_list_split
+from clbench.data.layouts import ClassFolders, ParquetFiles, Source
+from clbench.data.remotes import HubCopy, WebFile, WebFiles
 
 SITE = "http://csr.bu.edu/ftp/visda/2019/multi-source"
 # The checksums are those of tensorflow/datasets.

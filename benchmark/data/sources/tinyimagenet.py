@@ -3,17 +3,20 @@
 from dataclasses import replace
 from pathlib import Path
 
-from clbench.data.annotations import label_by_name, read_lines
 from clbench.data.archives import Bundle
 from clbench.data.classes import ClassList
 from clbench.data.dataset import Dataset
-from clbench.data.folders import TEST_NAMES, VAL_NAMES
-from clbench.data.hub import HubCopy
-from clbench.data.layouts import ClassFolders, ParquetFiles, training_folder_split
-from clbench.data.source import Source
+from clbench.data.folders import TEST_NAMES, VAL_NAMES, label_by_name, read_lines
+from clbench.data.layouts import (
+    ClassFolders,
+    ParquetFiles,
+    Portion,
+    Source,
+    chosen_from,
+    training_folder_split,
+)
+from clbench.data.remotes import HubCopy, WebFile, WebFiles
 from clbench.data.splits import FileSplit, LabelledFile
-from clbench.data.subsets import Portion, chosen_from
-from clbench.data.web import WebFile, WebFiles
 
 _ARCHIVE = WebFile(
     "http://cs231n.stanford.edu/tiny-imagenet-200.zip", "90528d7ca1a48142e341f4ef8d21d0de", "md5"

@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
-from clbench.data.annotations import path_list_split
 from clbench.data.archives import Bundle
 from clbench.data.catalog import DATASETS, VTAB_PREFIX
 from clbench.data.classes import ClassList
 from clbench.data.dataset import Dataset, SplitName
-from clbench.data.source import Source, plain_name
-from clbench.data.web import WebFile, WebFiles, hub_address
+from clbench.data.folders import path_list_split
+from clbench.data.layouts import Source, plain_name
+from clbench.data.remotes import WebFile, WebFiles, hub_address
 from clbench.errors import InputError
 
 _LISTS: dict[SplitName, str] = {"train": "train800.txt", "val": "val200.txt", "test": "test.txt"}

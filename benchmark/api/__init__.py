@@ -1,1 +1,0 @@
-"""The Python calls behind each command."""

@@ -1,0 +1,125 @@
+"""The commands that train and use models: `run`, `predict` and `status`."""
+
+import json
+import logging
+from collections import Counter
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import clbench
+from clbench.cli import options
+from clbench.cli.output import print_table
+
+log = logging.getLogger(__name__)
+
+
+def run(
+    method: options.OptionalMethods = None,
+    suite: options.Suite = None,
+    benchmark: options.Benchmark = None,
+    data: options.Data = None,
+    tasks: options.Tasks = None,
+    by_domain: options.ByDomain = False,
+    backbone: options.Backbone = None,
+    stage_a: Annotated[
+        str | None, typer.Option(help="In pretraining: a stage A run's folder, or weights, to start from.")
+    ] = None,
+    seeds: options.Seeds = None,
+    settings: options.Settings = None,
+    grid: options.Grid = None,
+    continue_from: options.ContinueFrom = None,
+    trust_code: options.TrustCode = False,
+    save_model: options.SaveModel = None,
+    overrides: options.Overrides = None,
+    limit: options.Limit = None,
+    data_root: options.DataRoot = None,
+    out: options.Out = Path("runs"),
+    device: options.Device = None,
+    devices: options.Devices = None,
+    launcher: options.Launcher = "local",
+    slurm: options.Slurm = None,
+    precision: options.Precision = "auto",
+    micro_batch: options.MicroBatch = None,
+    deterministic: options.Deterministic = False,
+    compile: options.Compile = "auto",
+    tensorboard: Annotated[bool, typer.Option("--tensorboard", help="Also write TensorBoard logs.")] = False,
+    tuned: Annotated[
+        Path | None, typer.Option(help="Use the best settings of this `clbench tune` log.")
+    ] = None,
+    no_reference: Annotated[bool, typer.Option("--no-reference", help="Run no scratch reference.")] = False,
+    skip_missing: Annotated[
+        bool, typer.Option("--skip-missing", help="Skip benchmarks whose data is not here yet.")
+    ] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the plan and what is missing.")] = False,
+    keep_checkpoints: Annotated[
+        bool, typer.Option("--keep-checkpoints", help="Keep the state after every task.")
+    ] = False,
+    snapshot_seconds: Annotated[float, typer.Option(help="Save the training position this often.")] = 60,
+    snapshot_steps: Annotated[int | None, typer.Option(help="Also save it after this many steps.")] = None,
+) -> None:
+    """Run methods on benchmarks. The same command again continues where it stopped."""
+    report = clbench.run(**options.for_python(locals()))
+    from clbench.cli.report import print_plan, print_report
+
+    if dry_run:
+        print_plan(report.plan)
+        return
+    if report.submitted:
+        arrays = dict.fromkeys(job.partition("_")[0] for job in report.submitted)
+        print(
+            f"Submitted {len(report.submitted)} Slurm jobs, as {', '.join(arrays)}. "
+            f"Follow them with: clbench status {out}"
+        )
+    elif report.page:
+        print_report(report, is_grid=bool(grid))
+    if report.failed:
+        raise typer.Exit(1)
+
+
+def predict(
+    run: Annotated[Path, typer.Argument(help="The folder of a run that saved its model.")],
+    images: Annotated[list[Path], typer.Argument(help="Image files, or folders of them.")],
+    as_json: Annotated[bool, typer.Option("--json", help="An array of {image, class, score}.")] = False,
+    device: options.Device = None,
+    trust_code: options.TrustCode = False,
+) -> None:
+    """Classify new images with a trained model."""
+    found = clbench.predict(run, images, device=device, trust_code=trust_code)
+    if as_json:
+        rows = [{"image": item.image, "class": item.class_name, "score": item.score} for item in found.items]
+        print(json.dumps(rows, indent=1))
+    elif found.items:
+        cells = ([item.image, item.class_name, f"{item.score:.3f}"] for item in found.items)
+        print_table(["Image", "Class", "Score"], cells, numbers=["Score"])
+    for problem in found.problems:
+        log.error("%s", problem)
+    raise typer.Exit(1 if found.problems else 0)
+
+
+def status(
+    folder: Annotated[Path, typer.Argument(help="The --out of a run.")] = Path("runs"),
+    as_json: Annotated[bool, typer.Option("--json", help="An array of objects, one for each run.")] = False,
+) -> None:
+    """Show each planned run as done, running, interrupted, failed or waiting."""
+    runs = clbench.status(folder)
+    if as_json:
+        print(json.dumps([run.model_dump() for run in runs], indent=1))
+        return
+    rows = (
+        [
+            run.benchmark,
+            run.backbone,
+            run.method,
+            str(run.seed),
+            run.state,
+            "" if run.score is None else f"{run.score:.1f}",
+        ]
+        for run in runs
+    )
+    print_table(["Benchmark", "Backbone", "Method", "Seed", "State", "Accuracy"], rows, numbers=["Accuracy"])
+    for run in runs:
+        if run.error:
+            print(f"Failed: {run.method} on {run.benchmark}, seed {run.seed}. {run.error}")
+    print(", ".join(f"{count} {state}" for state, count in Counter(run.state for run in runs).items()) + ".")

@@ -1,0 +1,351 @@
+"""`clbench.new_method` and `clbench.check`: a first method, and the rules that every method must keep."""
+
+import itertools
+import re
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from string import Template
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from clbench.errors import InputError, Problems
+from clbench.inspection.hidden_state import plain_attributes, stored_images, unsaved_arrays
+from clbench.learning.checkpoints import Checkpoints, SnapshotPolicy
+from clbench.learning.memory import MemoryLimitError
+from clbench.learning.method import Need
+from clbench.learning.randomness import globals_restored
+from clbench.learning.state import digest
+from clbench.learning.transforms import Transform
+from clbench.plugins.loader import LoadedMethod, MethodName
+from clbench.plugins.registry import add_ons, methods
+from clbench.progress import quiet
+from clbench.protocol.benchmark import Benchmark, Pipeline
+from clbench.protocol.settings import setting_fields
+from clbench.protocol.stages import Stages
+from clbench.runner.checks import can_learn_domains
+from clbench.runner.evaluate import is_batch_independent, logits_for
+from clbench.runner.execute import execute
+from clbench.runner.job import Job
+from clbench.runner.plan import prepare, specs_of
+from clbench.runner.request import RunRequest, load_methods
+from clbench.runner.run import Host, Run
+
+BENCHMARK = Benchmark(
+    name="conformance",
+    dataset="digits",
+    tasks=3,
+    task_sizes=(3, 1, 2),
+    class_order=(4, 0, 7, 1, 3, 6),
+    train_per_class=9,
+    test_per_class=4,
+    input=Pipeline(image_size=16, min_crop_area=0.5, test_crop=1),
+    seeds=(1993,),
+    backbone="tiny-resnet",
+    recipe={"backbone_lr": 1e-3, "head_lr": 1e-2},
+    scratch={"lr": 1e-2},
+)
+PRETRAINING = BENCHMARK.model_copy(
+    update={
+        "scenario": "pretraining",
+        "tasks": 2,
+        "task_sizes": (4, 2),
+        "recipe": {"epochs": 1, "batch_size": 8, "batchnorm": "updating"},
+        "stages": Stages(budgets=(90,)),
+    }
+)
+DOMAINS = BENCHMARK.model_copy(
+    update={
+        "scenario": "domain-incremental",
+        "dataset": "digits-domains",
+        "task_sizes": None,
+        "class_order": "seeded",
+        "train_per_class": 3,
+        "test_per_class": 1,
+    }
+)
+SMALL_SETTINGS = {"epochs": 2, "batch_size": 8, "memory_size": 12, "ssl.hidden": 32, "ssl.projection": 16}
+STEPS_BETWEEN_INTERRUPTIONS = 5
+
+UNEVEN = "Tasks of uneven sizes run"
+MEMORY = "Memory stays within memory_size"
+BATCH = "An image's prediction does not depend on its batch"
+EVALUATION = "Evaluation leaves the state unchanged"
+VISIBLE = "All that is carried between tasks is in the state"
+SEED = "One seed gives one result"
+REBUILT = "Rebuilt from its checkpoints, the method continues identically"
+DOMAIN_STREAM = "The rules also hold when new domains bring known classes"
+RULES = (UNEVEN, MEMORY, BATCH, EVALUATION, VISIBLE, SEED, REBUILT)
+
+_NO_NEW_CLASSES = (
+    "After the first domain, task.classes is empty, and task.revisited lists the task's classes. If the "
+    "method cannot learn from those, set merges_classes = False."
+)
+_KEEP_IN_STATE = (
+    "Keep old images in a clbench.Memory, tensors in buffers (self.register_buffer in __init__), and other "
+    "values in get_extra_state and set_extra_state. What only one task needs belongs in a local variable "
+    "of learn."
+)
+
+_TEMPLATE = Path(__file__).parent / "templates" / "method.py.txt"
+
+
+@dataclass(frozen=True)
+class Finding:
+    rule: str
+    outcome: Literal["passed", "failed", "skipped"]
+    advice: str = ""
+
+
+class _Interruption(BaseException):
+    """Stands for a kill, so a method's `except Exception` must not catch it."""
+
+
+class _InterruptingCheckpoints(Checkpoints):
+    def _save(self, path: Path, content: dict[str, Any]) -> None:
+        super()._save(path, content)
+        raise _Interruption
+
+
+class _RecordingTransform(Transform):
+    def __init__(self, pipeline: Pipeline, device: torch.device) -> None:
+        super().__init__(pipeline, device)
+        self.shown = [torch.zeros(1, 3, pipeline.size, pipeline.size)]
+
+    def normalised(self, images: Tensor) -> Tensor:
+        images = super().normalised(images)
+        if images.shape[1:] == self.shown[0].shape[1:]:
+            self.shown.append(images.clone())
+        return images
+
+
+class Inspection:
+    def __init__(self, job: Job) -> None:
+        self.job, self.spec = job, job.spec
+        self._failures: dict[str, str] = {}
+        self._folders = (job.spec.out / str(number) for number in itertools.count())
+
+    def findings(self) -> list[Finding]:
+        tried: tuple[str, ...] = ()
+        rule = UNEVEN
+        try:
+            watched = self._watched_run()
+            tried, rule = (UNEVEN, MEMORY, BATCH, EVALUATION, VISIBLE), SEED
+            # The watched run evaluated more often, which only a method that learns from it would notice.
+            if EVALUATION not in self._failures:
+                self._check_seed(watched)
+                tried, rule = (*tried, SEED), REBUILT
+            if SEED in tried and SEED not in self._failures:
+                self._check_rebuilt(watched)
+                tried = RULES
+        except Exception as error:
+            self._failures[MEMORY if isinstance(error, MemoryLimitError) else rule] = (
+                self.spec.method.explain(error)
+            )
+        return [
+            Finding(rule, "failed", self._failures[rule])
+            if rule in self._failures
+            else Finding(rule, "passed" if rule in tried else "skipped")
+            for rule in RULES
+        ]
+
+    def on_domains(self) -> Finding:
+        """All rules that one run can show, as one finding."""
+        try:
+            self._watched_run()
+        except Exception as error:
+            self._failures[DOMAIN_STREAM] = f"{self.spec.method.explain(error)} {_NO_NEW_CLASSES}"
+        advice = " ".join(self._failures.values())
+        return Finding(DOMAIN_STREAM, "failed" if advice else "passed", advice)
+
+    def _new_run(self, checkpoints: Checkpoints | None = None) -> Run:
+        checkpoints = checkpoints or Checkpoints(next(self._folders), SnapshotPolicy())
+        return Run(self.job, Host(torch.device("cpu"), next(self._folders)), checkpoints)
+
+    def _watched_run(self) -> Run:
+        run = self._new_run()
+        run.transform = transform = _RecordingTransform(run.transform.pipeline, run.device)
+        constants = unsaved_arrays(run.method)
+        for index in range(len(run.lessons)):
+            before = _state(run) if run.lessons[index].part.classes == range(0) else None
+            run.learn(index)
+            if before == _state(run):
+                self._failures[DOMAIN_STREAM] = (
+                    f"The method learnt nothing from a new domain. {_NO_NEW_CLASSES}"
+                )
+            hidden = [
+                name for name, content in unsaved_arrays(run.method).items() if constants.get(name) != content
+            ]
+            if hidden:
+                self._failures[VISIBLE] = (
+                    f"{', '.join(hidden)} holds data outside the state_dict, so a resumed run would lose it "
+                    f"and the byte count misses it. {_KEEP_IN_STATE}"
+                )
+            if stored := stored_images(run.method, torch.cat(transform.shown)):
+                self._failures[MEMORY] = f"{', '.join(stored)} holds images. Keep them in a clbench.Memory."
+            self._check_evaluation(run, index)
+        return run
+
+    def _check_evaluation(self, run: Run, index: int) -> None:
+        before = _state(run)
+        run.test(index)
+        logits = _logits(run, index)
+        after = _state(run)
+        changed = [name for name in before | after if before.get(name) != after.get(name)]
+        if changed or not torch.equal(logits, _logits(run, index)):
+            what = ", ".join(changed[:3]) if changed else "the logits of the next evaluation"
+            self._failures[EVALUATION] = (
+                f"Evaluating changed {what}. That is learning from test data. Update things only in learn, "
+                "and in forward, embed and the head only `if self.training`."
+            )
+        elif not _ignores_its_batch(run):
+            self._failures[BATCH] = (
+                "An image's logits differ alone and in a batch, so the other test images can leak its "
+                "task. In forward, embed and the head, make every choice per image: no vote, mean, mode or "
+                "statistics over dimension 0, and no random draws."
+            )
+
+    def _check_seed(self, first: Run) -> None:
+        second = self._new_run()
+        second.learn_remaining()
+        if _outcome(second) != _outcome(first):
+            self._failures[SEED] = (
+                "Two runs with one seed ended differently. Draw from task.generator(purpose), "
+                "batch.random(purpose) or the global generators, which clbench seeds; not from an unseeded "
+                "generator or the clock. Keep nothing in globals or class attributes."
+            )
+
+    def _check_rebuilt(self, unbroken: Run) -> None:
+        folder, policy = next(self._folders), SnapshotPolicy(steps=STEPS_BETWEEN_INTERRUPTIONS)
+        while True:
+            run = self._new_run(_InterruptingCheckpoints(folder, policy))
+            with suppress(_Interruption):
+                run.resume()
+                run.learn_remaining()
+                break
+        if _outcome(run) != _outcome(unbroken):
+            kept, rebuilt = plain_attributes(unbroken.method), plain_attributes(run.method)
+            plain = (bool, int, float, str, list, dict, tuple, set)
+            lost = [
+                n
+                for n, value in kept.items()
+                if isinstance(value, plain) and repr(rebuilt.get(n)) != repr(value)
+            ]
+            suspects = f" These were lost: {', '.join(lost[:5])}." if lost else ""
+            self._failures[REBUILT] = (
+                f"Stopped and rebuilt from its checkpoints, the method ended differently.{suspects} "
+                f"{_KEEP_IN_STATE} A loss given to fit must not change local variables either."
+            )
+
+
+def _state(run: Run) -> dict[str, str]:
+    saved = {f"self.{name}": digest(value) for name, value in run.method.state_dict().items()}
+    return saved | unsaved_arrays(run.method)
+
+
+def _logits(run: Run, index: int) -> Tensor:
+    return logits_for(run.context(index), run.stream.test)
+
+
+def _outcome(run: Run) -> str:
+    state = dict(sorted(run.method.state_dict().items()))
+    return digest([state, run.predictions, _logits(run, len(run.lessons) - 1)])
+
+
+def _ignores_its_batch(run: Run) -> bool:
+    """Tried twice: a barely trained model gives all images one answer, which would hide a vote."""
+    images = run.transform.plain(run.stream.test.read(range(len(run.stream.test))))
+    if not is_batch_independent(run.method, images):
+        return False
+    noise = torch.randn(images.shape, generator=torch.Generator().manual_seed(0))
+    with run.method.backbone.register_forward_hook(_spread_features):
+        return is_batch_independent(run.method, noise)
+
+
+def _spread_features(_: object, inputs: tuple[Any, ...], features: Any) -> Any:
+    """Add a loud function of each image alone, so that images choose different classes and prompts."""
+    if not (inputs and isinstance(features, Tensor) and features.ndim == 2):
+        return features
+    pixels = inputs[0].flatten(1)
+    projection = torch.randn(pixels.shape[1], features.shape[1], generator=torch.Generator().manual_seed(0))
+    return features + pixels @ projection
+
+
+def check(
+    method: MethodName, *, settings: Mapping[str, Any] | None = None, backbone: str | None = None
+) -> list[Finding]:
+    """Test a method against each rule, on the CPU, with a tiny model and no download."""
+    problems = Problems()
+    loaded = load_methods(method, problems)
+    problems.raise_any()
+    if len(loaded) > 1:
+        raise InputError("Check one method at a time.")
+    given = _small_settings(loaded[0]) | dict(settings or {})
+    needs_vit = Need.VIT in loaded[0].cls.needs
+    chosen = backbone or ("tiny-vit" if needs_vit else "tiny-resnet")
+    benchmark = PRETRAINING if Need.BUDGET in loaded[0].cls.needs else BENCHMARK
+    with _inspection(method, given, benchmark, chosen) as inspection:
+        findings = inspection.findings()
+    if any(found.outcome != "passed" for found in findings):
+        return findings
+    if benchmark is BENCHMARK and can_learn_domains(loaded[0].cls):
+        with _inspection(method, given, DOMAINS, chosen) as inspection:
+            findings.append(inspection.on_domains())
+    if backbone or needs_vit or loaded[0].built_in:
+        return findings
+    # Many methods add their adapters only to a ViT. One that cannot run on a ViT at all breaks no rule.
+    with suppress(InputError), _inspection(method, given, benchmark, "tiny-vit") as inspection:
+        for found in inspection.findings():
+            if (found.rule, found.outcome) == (REBUILT, "failed"):
+                found = replace(found, advice=f"With --backbone tiny-vit: {found.advice}")
+                return [found if other.rule == REBUILT else other for other in findings]
+    return findings
+
+
+@contextmanager
+def _inspection(
+    method: MethodName, given: dict[str, Any], benchmark: Benchmark, backbone: str
+) -> Iterator[Inspection]:
+    with tempfile.TemporaryDirectory() as folder, globals_restored(), quiet():
+        request = RunRequest(method, benchmark=benchmark, backbone=backbone, out=folder, device="cpu")
+        plan = prepare(request, [given])
+        plan = replace(plan, specs=specs_of(plan.setups[0], [(plan.methods[0], given)], benchmark.seeds[0]))
+        plan.check()
+        *stage_a, job = map(plan.load, plan.specs)
+        execute(plan, stage_a)
+        yield Inspection(job)
+
+
+def _small_settings(method: LoadedMethod) -> dict[str, Any]:
+    keys = setting_fields(method.cls.Config).keys() - (
+        {"epochs"} if Need.BUDGET in method.cls.needs else set()
+    )
+    return {key: value for key, value in SMALL_SETTINGS.items() if key in keys}
+
+
+def new_method(name: str, folder: str | Path = ".") -> Path:
+    """Write `name`.py, a small working method, and return its path. No file is ever overwritten."""
+    name = name.removesuffix(".py")
+    if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_-]*", name):
+        raise InputError(
+            f"{name!r} cannot name a method. Start with a letter, then use letters, digits, _ and -."
+        )
+    if name in methods() or name in add_ons():
+        raise InputError(f"There is already a method named {name!r}. Choose another name.")
+    template = _TEMPLATE.read_text(encoding="utf-8")
+    title = "".join(word[:1].upper() + word[1:] for word in re.split(r"[_-]+", name))
+    if re.search(rf"\b{title}\b", template) or title in ("True", "False", "None"):
+        title = f"My{title}"
+    path = Path(folder) / f"{name}.py"
+    try:
+        with path.open("x", encoding="utf-8") as file:
+            file.write(Template(template).substitute(title=title))
+    except FileExistsError:
+        raise InputError(f"{path} exists already. Choose another name, or move that file.") from None
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}. Work in another folder.") from None
+    return path

@@ -1,0 +1,152 @@
+"""A scenario is a function from a benchmark, its data and a seed to a stream. It needs no other edit."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import numpy as np
+from pydantic import AfterValidator
+
+from clbench.protocol.stream import Part, Stream, StreamData, Test
+
+if TYPE_CHECKING:
+    from clbench.protocol.benchmark import Benchmark
+
+Kind = Literal["incremental", "probe", "pretraining"]
+StreamMaker = Callable[["Benchmark", StreamData, int], Stream]
+
+_USUAL_COLUMNS = {
+    "Last-Acc": "last_acc",
+    "Inc-Acc": "inc_acc",
+    "Learning": "learning_acc",
+    "Forgetting": "forgetting",
+}
+
+
+@dataclass(frozen=True)
+class Scenario:
+    name: str
+    stream: StreamMaker
+    kind: Kind = "incremental"
+    """Its layout on the leaderboard."""
+    columns: Mapping[str, str] = field(default_factory=_USUAL_COLUMNS.copy)
+    """Titles, and fields of `Metrics`. The first is the score."""
+    example_methods: str = "slca"
+    """What an empty page suggests to run."""
+    task_count: int | None = None
+    """The number of tasks, where it is fixed."""
+    reference_seeds: int | None = 1
+    """On how many of the benchmark's seeds the scratch reference runs; None for all."""
+    needs_every_class: bool = True
+    """Whether each class must have training images."""
+    groups_by_class: bool = True
+    """Whether a test image counts towards its class's task. `verify` then holds an entry to that."""
+    by_domain: bool = False
+    """Whether the tasks are the domains of the data set."""
+
+    @property
+    def score(self) -> str:
+        return next(iter(self.columns.values()))
+
+
+SCENARIOS: dict[str, Scenario] = {}
+
+
+def scenario(name: str, **traits: Any) -> Callable[[StreamMaker], StreamMaker]:
+    """Registers a function under `name`. `traits` are fields of `Scenario`."""
+
+    def register(function: StreamMaker) -> StreamMaker:
+        SCENARIOS[name] = Scenario(name, function, **traits)
+        return function
+
+    return register
+
+
+def _registered(name: str) -> str:
+    if name not in SCENARIOS:
+        raise ValueError(f"{name!r} is no scenario. Choose from {', '.join(sorted(SCENARIOS))}")
+    return name
+
+
+ScenarioName = Annotated[str, AfterValidator(_registered)]
+
+
+@scenario("class-incremental")
+# With so few images one run is noisy, and VTAB-1k's 800 need not hold every class.
+@scenario(
+    "probe",
+    kind="probe",
+    columns={"Accuracy": "last_acc"},
+    example_methods="finetune",
+    task_count=1,
+    reference_seeds=None,
+    needs_every_class=False,
+)
+# One more task for a trained model. Its earlier images are gone, so there is no reference.
+@scenario(
+    "continued", columns={"Accuracy": "last_acc"}, task_count=1, reference_seeds=0, needs_every_class=False
+)
+def class_incremental(benchmark: "Benchmark", data: StreamData, seed: int) -> Stream:
+    """Each task brings new classes, and a test image competes among all the classes so far."""
+    return Stream.of(data, list(enumerate(data.rows_by_task())))
+
+
+@scenario(
+    "task-incremental",
+    columns={"Avg-Acc": "avg_acc", "Learning": "learning_acc", "Forgetting": "forgetting"},
+    example_methods="linear",
+)
+def task_incremental(benchmark: "Benchmark", data: StreamData, seed: int) -> Stream:
+    """Each task brings new classes, and a test image competes only among those of its own task."""
+    stream = class_incremental(benchmark, data, seed)
+    tests = [_test_of_task(data, task, classes) for task, classes in enumerate(data.split.tasks)]
+    return replace(stream, parts=[replace(part, tests=tests[: part.task + 1]) for part in stream.parts])
+
+
+@scenario(
+    "domain-incremental",
+    columns={
+        "Last-Acc": "last_acc",
+        "Avg-Acc": "avg_acc",
+        "Unseen": "unseen_acc",
+        "Forgetting": "forgetting",
+    },
+    example_methods="finetune,slca,ncm",
+    by_domain=True,
+    # DomainNet's paintings lack a class.
+    needs_every_class=False,
+)
+def domain_incremental(benchmark: "Benchmark", data: StreamData, seed: int) -> Stream:
+    """The classes stay, and each task brings a new domain. All domains are tested, also those to come.
+
+    A data set gives a class one official label in each domain. A method sees only the class.
+    """
+    classes = data.split.tasks[0]
+    tests = [_test_of_task(data, task, classes) for task in range(len(data.split.tasks))]
+    parts = [
+        Part(task, rows, range(classes.stop if task else 0, classes.stop), tests)
+        for task, rows in enumerate(data.rows_by_task())
+    ]
+    groups, targets = data.split.task_of(data.test.labels), data.train.labels % len(classes)
+    return Stream(data.train, data.test, parts, groups, data.split.official(classes), targets)
+
+
+# Its probes have references of their own.
+@scenario(
+    "pretraining",
+    kind="pretraining",
+    example_methods="continual,warm-start,retrain",
+    task_count=2,
+    reference_seeds=0,
+)
+def pretraining(benchmark: "Benchmark", data: StreamData, seed: int) -> Stream:
+    """Two sets of classes, A and B. A run learns one of them, and is tested on both."""
+    stream, every_row = class_incremental(benchmark, data, seed), np.arange(len(data.test))
+    return replace(
+        stream, parts=[replace(part, tests=[replace(part.tests[0], rows=every_row)]) for part in stream.parts]
+    )
+
+
+def _test_of_task(data: StreamData, task: int, logits: range) -> Test:
+    labels = np.array(data.split.official(data.split.tasks[task]))
+    return Test(np.flatnonzero(np.isin(data.test.labels, labels)), logits, labels)

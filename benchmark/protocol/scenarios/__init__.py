@@ -1,7 +1,0 @@
-"""One short file for each scenario. A file that is added here is found without further edits."""
-
-from importlib import import_module
-from pkgutil import iter_modules
-
-for _module in iter_modules(__path__):
-    import_module(f"{__name__}.{_module.name}")

@@ -1,0 +1,263 @@
+"""A plan as plain data: what will run, what is missing, and how long it takes by a few timed batches."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import torch
+
+from clbench.backbones.compute_mode import image_layout
+from clbench.data.catalog import DATASETS
+from clbench.files import fingerprint
+from clbench.learning import distributed
+from clbench.learning.randomness import globals_restored
+from clbench.protocol.settings import Sees
+from clbench.runner.device import choose_compute_mode, is_out_of_memory, prepare_network, tuned_for
+from clbench.runner.images import split_of
+from clbench.runner.job import Job, RunState
+from clbench.runner.plan import Plan
+from clbench.runner.search import sweeps_at_once
+from clbench.runner.setups import Setup
+from clbench.runner.spec import RunSpec
+
+# 20,000 images of 224 px. For less, the timing itself would be a noticeable part of the wait.
+MIN_PIXELS_TO_ESTIMATE = 10**9
+PIXELS_PER_TIMED_BATCH = {"cpu": 4 * 224**2, "mps": 16 * 224**2, "cuda": 64 * 224**2}
+MIN_TIMED_SECONDS = 0.3
+
+
+@dataclass(frozen=True)
+class TimeEstimate:
+    methods: float
+    references: float
+    """Both in seconds, on one device."""
+
+    def __str__(self) -> str:
+        parts = {"the methods": self.methods, "the scratch references": self.references}
+        times = " and ".join(f"{_rounded(seconds)} for {name}" for name, seconds in parts.items() if seconds)
+        advice = " --no-reference leaves the references out." if self.methods and self.references else ""
+        return f"Estimated time on one device, with nothing cached or resumed: {times}.{advice}"
+
+
+def _rounded(seconds: float) -> str:
+    units = {"days": 86400, "hours": 3600, "minutes": 60}
+    unit, size = next(((unit, size) for unit, size in units.items() if seconds >= 2 * size), ("seconds", 1))
+    return f"{float(f'{seconds / size:.2g}'):,g} {unit}"
+
+
+@dataclass(frozen=True)
+class PlannedRun:
+    benchmark: str
+    backbone: str
+    method: str
+    seed: int
+    is_reference: bool
+    overrides: dict[str, Any]
+    config: dict[str, Any]
+    task_sizes: tuple[int, ...] | None
+    train_images: int | None
+    """Of all its trainings, replay aside; None where the data must be read to know."""
+    state: RunState
+    trainings: int = 1
+    """More than one where a sweep trains its trials in turn."""
+    is_stage_a: bool = False
+    is_probe: bool = False
+    """Whether it is a probe of pretraining, or the reference of one."""
+    stage_names: tuple[str, ...] = ()
+    """Where a benchmark lists its stages: those up to this run's own."""
+
+
+@dataclass(frozen=True)
+class PlanOverview:
+    runs: list[PlannedRun]
+    device: str
+    missing: list[str]
+    estimate: TimeEstimate | None = None
+    """Only for long work on this machine, and only once the backbone is there."""
+
+    @property
+    def summary(self) -> str:
+        states = ", ".join(
+            f"{count} {state}" for state, count in Counter(run.state for run in self.runs).items()
+        )
+        text = f"{len(self.runs)} {'run' if len(self.runs) == 1 else 'runs'} on {self.device}: {states}."
+        pending = [run for run in self.runs if run.state != "done"]
+        images = sum(run.train_images or 0 for run in pending)
+        for_references = sum(run.train_images or 0 for run in pending if run.is_reference)
+        if (trainings := sum(run.trainings for run in pending)) > len(pending):
+            text += f" With their sweeps, that is {trainings:,} trainings."
+        if images:
+            text += f" About {images:,} training images"
+            text += f", {for_references:,} of them for scratch references." if for_references else "."
+        return f"{text}\n{self.estimate}" if self.estimate else text
+
+
+class _Sizes(NamedTuple):
+    """None where the data must be read to know."""
+
+    tasks: tuple[int, ...] | None
+    train: int | None
+    test: int
+
+
+class _Passes(NamedTuple):
+    """The images that one run sends through its backbone."""
+
+    spec: RunSpec
+    trained: int = 0
+    evaluated: int = 0
+    embedded: int = 0
+    """By a frozen backbone, whose features serve the other runs on the same images too."""
+
+
+def overview(plan: Plan) -> PlanOverview:
+    runs, passes, trained = [], [], set()
+    for spec in plan.specs:
+        job = plan.load_if_possible(spec)
+        sizes = _sizes(spec, job)
+        run = _planned(spec, job, sizes)
+        if run.state != "done":
+            if spec.is_reference and not run.is_probe:
+                stored = job and job.shared_training and any(job.shared_training.rglob("*.safetensors"))
+                if (stored and run.state == "to run") or _declared_training(spec) in trained:
+                    run = replace(run, train_images=0)
+                trained.add(_declared_training(spec))
+            passes.append(_passes(spec, sizes, run.train_images or 0))
+        runs.append(run)
+    request = plan.request
+    where = request.launcher.title() if request.remote else ", ".join(request.workers) or str(plan.device)
+    return PlanOverview(
+        runs, where, plan.missing, None if request.remote else estimate_time(passes, plan.device)
+    )
+
+
+def _sizes(spec: RunSpec, job: Job | None) -> _Sizes:
+    if job:
+        return _Sizes(job.identity.split.task_sizes, len(job.stream.train), len(job.stream.test))
+    setup, benchmark = spec.setup, spec.setup.benchmark
+    if (info := DATASETS.get(benchmark.dataset)) is None:
+        return _Sizes(split_of(setup, spec.seed).task_sizes if setup.located_data else None, None, 0)
+    split = benchmark.split(info.labels, spec.seed)
+    train, test = (
+        min(count, info.labels * (limit or count)) * len(split.class_order) // info.labels
+        for count, limit in (
+            (info.train_count, setup.per_class("train")),
+            (info.test_count, setup.per_class("test")),
+        )
+    )
+    return _Sizes(
+        split.task_sizes, train if info.val_count else round(train * (1 - benchmark.validation_share)), test
+    )
+
+
+def _planned(spec: RunSpec, job: Job | None, sizes: _Sizes) -> PlannedRun:
+    setup, cls, tasks, images = spec.setup, spec.method.cls, sizes.tasks, sizes.train
+    trainings = 1 if sweeps_at_once(spec) else len(spec.configuration.candidates())
+    if setup.stages:
+        of_a = images and tasks and spec.epochs * images * tasks[0] // sum(tasks)
+        images = job.budget if job else spec.budget or of_a or None
+    elif images is not None:
+        if tasks and cls.sees != Sees.ALL:
+            seen = tuple(accumulate(tasks)) if cls.sees == Sees.SO_FAR else tasks
+            images = images * sum(seen[: cls.frozen_after(spec.config)]) // sum(tasks)
+        images *= spec.epochs * trainings
+    return PlannedRun(
+        benchmark=setup.benchmark.name,
+        backbone=setup.backbone_info.name,
+        method=spec.method.name,
+        seed=spec.seed,
+        is_reference=spec.is_reference,
+        overrides=setup.overrides,
+        config=spec.stated_config,
+        task_sizes=tasks,
+        train_images=images,
+        state=job.state() if job else "to run",
+        trainings=trainings,
+        is_stage_a=spec.is_stage_a,
+        is_probe=setup.is_probe,
+        stage_names=tuple(stage.name for stage in setup.benchmark.sequence),
+    )
+
+
+def _declared_training(spec: RunSpec) -> str:
+    """Equal for references that share their training, as far as one can tell without reading images."""
+    setup, benchmark = spec.setup, spec.setup.benchmark
+    data = benchmark.model_dump(
+        mode="json", include={"dataset", "class_order", "domain_order", "validation_share", "input"}
+    )
+    return fingerprint(
+        [data, setup.per_class("train"), setup.architecture, spec.seed, spec.configuration.plain()]
+    )
+
+
+def _passes(spec: RunSpec, sizes: _Sizes, trained: int) -> _Passes:
+    cls, train, test = spec.method.cls, sizes.train or 0, sizes.test
+    if not cls.trains_backbone or cls.frozen_after(spec.config) == 0:
+        return _Passes(spec, embedded=train * (spec.training.cached_views if spec.training else 1) + test)
+    if cls.frozen_after(spec.config):
+        # Each run has adapted its own network, so no other run shares these features.
+        return _Passes(spec, trained, train + test)
+    tests = 1 if cls.sees == Sees.ALL or spec.setup.stages else len(sizes.tasks or ())
+    return _Passes(spec, trained, test * tests if spec.setup.scenario.by_domain else test * (tests + 1) // 2)
+
+
+def estimate_time(work: Sequence[_Passes], device: torch.device) -> TimeEstimate | None:
+    if distributed.under_torchrun() or not all(item.spec.setup.located_backbone for item in work):
+        return None
+    pixels = sum(
+        (item.trained + item.evaluated + item.embedded) * item.spec.setup.pipeline.size**2 for item in work
+    )
+    if pixels < MIN_PIXELS_TO_ESTIMATE:
+        return None
+    setups = {_network(item.spec.setup): item.spec.setup for item in work}
+    try:
+        speeds = {network: seconds_per_image(setup, device) for network, setup in setups.items()}
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        return None
+    seconds = {False: 0.0, True: 0.0}
+    cached: dict[object, int] = {}
+    for item in work:
+        spec, (training, inference) = item.spec, speeds[_network(item.spec.setup)]
+        images = spec.setup, spec.requires
+        new = max(0, item.embedded - cached.get(images, 0))
+        cached[images] = cached.get(images, 0) + new
+        seconds[spec.is_reference] += item.trained * training + (item.evaluated + new) * inference
+    return TimeEstimate(seconds[False], seconds[True])
+
+
+def _network(setup: Setup) -> tuple[str, int]:
+    return setup.architecture, setup.pipeline.size
+
+
+def seconds_per_image(setup: Setup, device: torch.device) -> tuple[float, float]:
+    """In training and in inference, uncompiled and with random weights."""
+    size, execution = setup.pipeline.size, setup.request.execution
+    count = min(max(2, PIXELS_PER_TIMED_BATCH[device.type] // size**2), execution.micro_batch or 128)
+    with globals_restored(), tuned_for(device, execution):
+        backbone = setup.backbone.build(size, pretrained=False).to(device)
+        prepare_network(backbone, choose_compute_mode(execution, device, backbone))
+        images = torch.randn(count, 3, size, size, device=device).contiguous(
+            memory_format=image_layout(device.type)
+        )
+        with torch.enable_grad():
+            training = _timed(lambda: backbone(images).sum().backward(), device)
+        with torch.no_grad():
+            inference = _timed(lambda: backbone.eval()(images), device)
+    return training / count, inference / count
+
+
+def _timed(call: Callable[[], object], device: torch.device) -> float:
+    """The first call chooses kernels and takes memory, and does not count."""
+    call()
+    torch.get_device_module(device).synchronize()
+    start, calls = time.perf_counter(), 0
+    while (elapsed := time.perf_counter() - start) < MIN_TIMED_SECONDS or not calls:
+        call()
+        torch.get_device_module(device).synchronize()
+        calls += 1
+    return elapsed / calls
