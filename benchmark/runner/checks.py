@@ -11,6 +11,7 @@ import torch
 
 from clbench.data.catalog import DATASETS
 from clbench.data.classes import some_of
+from clbench.data.dataset import is_among
 from clbench.errors import InputError, Problems, unknown_name
 from clbench.learning import distributed
 from clbench.learning.frozen import Frozen
@@ -33,7 +34,7 @@ from clbench.protocol.settings import (
 from clbench.protocol.stages import Stages
 from clbench.results.ranking import settings_in_use
 from clbench.runner.device import BATCHNORM_ADVICE, is_lone_batchnorm
-from clbench.runner.images import split_of
+from clbench.runner.images import TOLERATED_OVERLAP, split_of
 from clbench.runner.job import Job
 from clbench.runner.request import RunRequest
 from clbench.runner.setups import Setup
@@ -199,6 +200,13 @@ def _names(specs: Sequence[RunSpec]) -> str:
 def check_runs(pending: Mapping[RunSpec, Job | None], problems: Problems) -> None:
     """A dry run has no job for a run whose images it has not read."""
     _check_methods_build([spec for spec in pending if spec.setup.located_backbone], problems)
+    probes = {
+        (spec.setup, job.requires.spec.setup): job
+        for spec, job in pending.items()
+        if job and job.requires and spec.setup.is_probe
+    }
+    for probe in probes.values():
+        _check_probe_is_unseen(probe, problems)
     lines = {}
     for spec, job in pending.items():
         if job and spec.setup.model:
@@ -213,6 +221,18 @@ def check_runs(pending: Mapping[RunSpec, Job | None], problems: Problems) -> Non
             problems.append(f"{line} A plug-in that can learn so declares `learns_single_classes = True`.")
         else:
             log.warning("%s", line)
+
+
+def _check_probe_is_unseen(probe: Job, problems: Problems) -> None:
+    assert probe.requires is not None
+    stage, test = probe.requires, probe.stream.test
+    is_own = probe.spec.setup.has_own_images or stage.spec.setup.has_own_images
+    shared = is_among(test.digests, stage.stream.train.digests).sum()
+    if shared > (0 if is_own else TOLERATED_OVERLAP * len(test)):
+        problems.append(
+            f"{stage.identity.benchmark} trains on {shared:,} of the {len(test):,} test images of its probe "
+            f"{probe.identity.benchmark}. Take them out of one of the two."
+        )
 
 
 def _check_methods_build(specs: Sequence[RunSpec], problems: Problems) -> None:

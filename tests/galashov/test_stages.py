@@ -3,6 +3,7 @@
 import itertools
 import json
 import re
+import shutil
 from copy import deepcopy
 
 import pytest
@@ -19,6 +20,7 @@ from clbench.results.pretraining import compare_strategies, sequences, trajector
 from clbench.runner.images import load_images
 from clbench.runner.plan import prepare
 from support.data_images import loaded
+from support.datasets import write_class_folders
 from support.runs import PROBE_TOML, Lab, batch_of, open_task, write
 
 TOML = """
@@ -229,3 +231,16 @@ def test_cassle_adds_the_papers_term_to_byol(lab):
     assert len(views) == 2
     assert not torch.equal(*views)
     torch.testing.assert_close(whole, method.loss(batch) + 0.5 * (distances[0] + distances[1]) / 2)
+
+
+def test_a_probe_whose_test_images_a_stage_trains_on_is_refused(lab):
+    photos = write_class_folders(lab.folder / "photos", ["a", "b", "c", "d"], 5)
+    for name in ("a", "b"):
+        shutil.copytree(photos / name, lab.folder / "probed" / "test" / name)
+    write_class_folders(lab.folder / "probed" / "train", ["a", "b"], 5, size=21)
+    probe = 'scenario = "probe"\ndataset = "probed"\ntasks = 1\ninput = { image_size = 16 }\n'
+    write(lab.folder / "probe.toml", probe)
+    head = TOML.partition("[[sequence]]")[0]
+    write(lab.benchmark, f'{head}dataset = "photos"\ntask_sizes = [2, 2]\n')
+    with pytest.raises(clbench.InputError, match="three trains on 8 of the 10 test images of its probe"):
+        lab.run("continual")
