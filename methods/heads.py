@@ -39,5 +39,5 @@ class FutureClasses(LinearHead):
         joined = (
             torch.cat([old, rows[:new]]) for old, rows in zip(head.as_linear(), (weight, bias), strict=True)
         )
-        head.assign(next(joined), next(joined), head.task_sizes + [new] * bool(new))
+        head.assign(next(joined), next(joined), [*head.task_sizes, new] if new else head.task_sizes)
         self.assign(weight[new:], bias[new:], [])

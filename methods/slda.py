@@ -40,10 +40,8 @@ class SLDA(Method):
         covariance = (1 - self.config.shrinkage) * self.scatter / self.counts.sum()
         covariance.diagonal().add_(self.config.shrinkage)
         weight = torch.linalg.solve(covariance, means.T).T.contiguous()
-        bias, sizes = (
-            -(weight * means).sum(dim=1) / 2,
-            self.head.task_sizes + [len(task.classes)] * bool(task.classes),
-        )
+        bias = -(weight * means).sum(dim=1) / 2
+        sizes = [*self.head.task_sizes, len(task.classes)] if task.classes else self.head.task_sizes
         self.head.assign(weight.float().to(task.device), bias.float().to(task.device), sizes)
 
     def stream(self, label: int, features: Tensor) -> None:

@@ -1,10 +1,12 @@
-"""One optimiser step: over the parts of a batch, at the run's precision, and across its processes."""
+"""`fit`: which images each step gets, the optimiser step itself, and the snapshots from which it resumes."""
 
 import math
 import signal
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import count
 from statistics import fmean
 from typing import Any
 
@@ -17,13 +19,12 @@ from clbench import interrupts
 from clbench.errors import DivergedError, RunError
 from clbench.interrupts import Terminated
 from clbench.learning import distributed
-from clbench.learning.batch import LabelledBatch, TaskContext
-from clbench.learning.batching import Budget, Epochs, Share, shares_of
+from clbench.learning.batch import LabelledBatch, Share, TaskContext, batch_bounds, shares_of
 from clbench.learning.distributed import SharedBatchNorm, has_live_batchnorm
 from clbench.learning.feeding import made_ahead
 from clbench.learning.meter import FlopRate
 from clbench.learning.optimizers import make_optimizer, rate_factor
-from clbench.learning.randomness import seed_globals
+from clbench.learning.randomness import Position, random_at, seed_globals
 from clbench.learning.task import EmbeddedTask, Task
 from clbench.progress import progress_bar
 from clbench.protocol.settings import Training
@@ -37,6 +38,71 @@ Loss = Callable[[Any], Tensor]
 GPU_STEPS_BETWEEN_CHECKS = 20
 STEPS_BETWEEN_LOG_LINES = 20
 MIN_STEPS_BETWEEN_MEASURES = 50
+
+
+@dataclass(frozen=True)
+class Epochs:
+    """Whole passes over the images, each in an order of its own."""
+
+    images: int
+    batch_size: int
+    epochs: int
+    position: Position
+
+    @cached_property
+    def _bounds(self) -> list[tuple[int, int]]:
+        return batch_bounds(self.images, self.batch_size)
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return len(self._bounds)
+
+    @property
+    def steps(self) -> int:
+        return self.epochs * len(self._bounds)
+
+    def batches(self, first_step: int) -> Iterator[np.ndarray]:
+        first_epoch, done = divmod(first_step, len(self._bounds))
+        for epoch in range(first_epoch, self.epochs):
+            order = _order(self.images, self.position, epoch)
+            yield from (order[start:stop] for start, stop in self._bounds[done:])
+            done = 0
+
+
+@dataclass(frozen=True)
+class Budget:
+    """Exactly `budget` images. Batches run on from one pass into the next, so data sets of any size get
+    the same steps."""
+
+    images: int
+    batch_size: int
+    budget: int
+    position: Position
+
+    steps_per_epoch = 1
+    """A schedule counts steps here, because a budget may end within a pass."""
+
+    @cached_property
+    def _bounds(self) -> list[tuple[int, int]]:
+        return batch_bounds(self.budget, self.batch_size)
+
+    @property
+    def steps(self) -> int:
+        return len(self._bounds)
+
+    def batches(self, first_step: int) -> Iterator[np.ndarray]:
+        first_epoch, done = divmod(first_step * self.batch_size, self.images)
+        orders = (_order(self.images, self.position, epoch) for epoch in count(first_epoch))
+        waiting = next(orders)[done:]
+        for start, stop in self._bounds[first_step:]:
+            while len(waiting) < stop - start:
+                waiting = np.concatenate([waiting, next(orders)])
+            yield waiting[: stop - start]
+            waiting = waiting[stop - start :]
+
+
+def _order(images: int, position: Position, epoch: int) -> np.ndarray:
+    return random_at(*position, "order", epoch).permutation(images)
 
 
 class _LossModule(nn.Module):
@@ -163,7 +229,7 @@ def fit(
     if groups and len(task):
         shape, position = (len(task), recipe.batch_size), (context.seed, task.index, call)
         budget = _spend(task, budget)
-        course = (
+        batching = (
             Epochs(*shape, recipe.epochs, position) if budget is None else Budget(*shape, budget, position)
         )
         trained = [parameter for group in groups for parameter in group["params"]]
@@ -173,7 +239,7 @@ def fit(
             _training_only(context.method, trained),
         ):
             losses = [loss] if callable(loss) else loss
-            _Loop(task, call, Stepper(context, groups, recipe), course, losses, schedule).run()
+            _Loop(task, call, Stepper(context, groups, recipe), batching, losses, schedule).run()
     seed_globals(context.seed, task.index, call, "after fit")
 
 
@@ -196,17 +262,17 @@ class _Loop:
         task: Task | EmbeddedTask,
         call: int,
         stepper: Stepper,
-        course: Epochs | Budget,
+        batching: Epochs | Budget,
         losses: Sequence[Loss],
         schedule: Callable[[int], float] | None,
     ) -> None:
         self.schedule = schedule
         self.task, self.context, self.call, self.stepper = task, task._context, call, stepper
         owned = set(self.context.method.parameters())
-        self.loose = [parameter for parameter in stepper.parameters if parameter not in owned]
-        self.course, self.total, self.losses = course, course.steps, losses
+        self.outside_parameters = [parameter for parameter in stepper.parameters if parameter not in owned]
+        self.batching, self.total, self.losses = batching, batching.steps, losses
         self.flop_rates = [FlopRate() for _ in losses]
-        self.steps_between_measures = max(MIN_STEPS_BETWEEN_MEASURES, len(task) // course.batch_size)
+        self.steps_between_measures = max(MIN_STEPS_BETWEEN_MEASURES, len(task) // batching.batch_size)
         self.step = 0
         self.unchecked_losses: list[Tensor] = []
         self.unlogged_losses: list[float] = []
@@ -219,7 +285,7 @@ class _Loop:
         self._resume()
         method = self.context.method
         fixed = method.backbone if method.keeps_frozen_weights else nn.Module()
-        steps = enumerate(self.course.batches(self.step), self.step)
+        steps = enumerate(self.batching.batches(self.step), self.step)
         with (
             closing(made_ahead(self._parts, steps, device, wanted=self.task._overlaps)) as batches,
             progress_bar(f"Task {self.task.index + 1}, training", self.total, self.step) as advance,
@@ -258,9 +324,9 @@ class _Loop:
     def _take_step(self, parts: list[LabelledBatch]) -> None:
         seed_globals(*parts[0]._position)
         if self.schedule:
-            factor = self.schedule(self.step // self.course.steps_per_epoch)
+            factor = self.schedule(self.step // self.batching.steps_per_epoch)
         else:
-            factor = rate_factor(self.stepper.recipe, self.step, self.total, self.course.steps_per_epoch)
+            factor = rate_factor(self.stepper.recipe, self.step, self.total, self.batching.steps_per_epoch)
         self.stepper.scale_rates(factor)
         # The second step too: a replay memory is still empty in the very first.
         measure = self.step == 1 or self.step % self.steps_between_measures == 0
@@ -293,7 +359,7 @@ class _Loop:
             content = {
                 "step": self.step,
                 "method": self.context.state.capture(),
-                "loose": self.loose,
+                "loose": self.outside_parameters,
                 "stepper": self.stepper.state() if self.step < self.total else None,
                 "meter": self.context.meter.state(),
                 "flops_per_image": [rate.per_image for rate in self.flop_rates],
@@ -306,7 +372,7 @@ class _Loop:
             return
         self.context.state.restore(saved["method"], self.task.device, within_learn=True)
         with torch.no_grad():
-            for parameter, value in zip(self.loose, saved["loose"], strict=True):
+            for parameter, value in zip(self.outside_parameters, saved["loose"], strict=True):
                 parameter.copy_(value)
         if saved["stepper"] is not None:
             self.stepper.restore(saved["stepper"])

@@ -1,4 +1,4 @@
-"""What decides a network's output besides its `state_dict`, and whether we can know all of it."""
+"""Frozen networks, and the cache of their features. It serves only networks whose whole state it can see."""
 
 import logging
 import time
@@ -139,7 +139,7 @@ _known: ContextVar[_Known | None] = ContextVar("known", default=None)
 
 
 @contextmanager
-def knowing(images: Tensor, features: Mapping[nn.Module, Tensor]) -> Iterator[None]:
+def with_cached_features(images: Tensor, features: Mapping[nn.Module, Tensor]) -> Iterator[None]:
     """Within it, `Frozen` gives these networks' features of these images without computing them."""
     token = _known.set(_Known(images, images._version, features))
     try:
@@ -235,7 +235,7 @@ class FeatureCache:
             )
 
     def _prepare_to_write(self, backbone: nn.Module, folder: Path | None) -> None:
-        # Or its features would be filed under other weights.
+        # The key names the weights as they were at first, so they must not have changed.
         self.require_unchanged(backbone)
         if folder:
             with suppress(OSError):

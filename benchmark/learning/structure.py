@@ -442,10 +442,7 @@ class MethodState:
         return state | {"unchanged": unchanged}
 
     def restore(self, state: Mapping[str, Any], device: torch.device, *, within_learn: bool = False) -> None:
-        """The first release wrote neither `unchanged` nor `structure`.
-
-        `within_learn`, the method has just made anew whatever could not be stored, such as a passing hook.
-        """
+        """`within_learn`, the method has just made anew what could not be stored, such as a hook."""
         values = dict(state["values"])
         if unchanged := state.get("unchanged"):
             present = self._method.state_dict(keep_vars=True)

@@ -1,4 +1,4 @@
-"""A task as cached features, so that training a head costs no pass through the backbone."""
+"""What `learn` is given: the training images of one task, as images or as cached features."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
@@ -13,8 +13,7 @@ from torch import Tensor
 from clbench.data.images import ImageSet, Indices
 from clbench.errors import RunError
 from clbench.learning import distributed
-from clbench.learning.batch import Batch, Contents, LabelledBatch, TaskContext, make_batch
-from clbench.learning.batching import Share
+from clbench.learning.batch import Batch, Contents, LabelledBatch, Share, TaskContext, make_batch
 from clbench.learning.feeding import Picture, overlaps, pictures_of, to_device
 from clbench.learning.frozen import Frozen, frozen_embed
 from clbench.learning.meter import FlopRate

@@ -1,4 +1,4 @@
-"""Colour changes on batches of images from 0 to 1, with one strength for each image."""
+"""The strongly augmented views of self-supervised learning, at BYOL's strengths (Grill et al., 2020)."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

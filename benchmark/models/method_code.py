@@ -80,7 +80,7 @@ class MethodRecord(Record):
                 f"Loading this model runs the code in {copy}, which you have not trained with on this "
                 "machine. Read it, and add --trust-code (in Python, trust_code=True) if you trust it."
             )
-        return f"{copy / self.main}{':' * bool(self.attribute)}{self.attribute}{suffix}"
+        return ":".join(filter(None, [str(copy / self.main), self.attribute])) + suffix
 
     def _faults(self, folder: Path) -> list[str]:
         faults = []

@@ -1,4 +1,4 @@
-"""Running a plug-in file without letting its folder shadow installed packages."""
+"""From the name, file or class that a user gives to a checked method with its fingerprint."""
 
 import linecache
 import sys

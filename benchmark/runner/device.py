@@ -59,9 +59,8 @@ log = logging.getLogger(__name__)
 def choose_device(name: str | None) -> torch.device:
     """The device asked for, or else CUDA, then MPS, then the CPU."""
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    present = (
-        [f"cuda:{index}" for index in range(gpus)] + ["mps"] * torch.backends.mps.is_available() + ["cpu"]
-    )
+    present = [f"cuda:{index}" for index in range(gpus)]
+    present += ["mps", "cpu"] if torch.backends.mps.is_available() else ["cpu"]
     wanted = (name or "auto").lower()
     if distributed.under_torchrun():
         if wanted not in ("auto", "cuda", "cpu"):

@@ -12,7 +12,7 @@ from clbench.learning import distributed
 from clbench.learning.batch import TaskContext
 from clbench.learning.classifier import Classifier
 from clbench.learning.feeding import ResidentImages, overlaps, pictures_of
-from clbench.learning.frozen import frozen_embed, has_hooks, knowing
+from clbench.learning.frozen import frozen_embed, has_hooks, with_cached_features
 from clbench.learning.passes import Pass, eval_mode, inference_batch_size
 from clbench.learning.randomness import random_at, seed_globals
 from clbench.protocol.stream import NOT_SEEN, Part
@@ -59,7 +59,7 @@ def logits_for(context: TaskContext, images: ImageSet, resident: ResidentImages 
 
         def checked(batch: tuple[Indices, Tensor]) -> Tensor:
             positions, inputs = batch
-            with knowing(inputs, {part: rows[positions] for part, rows in known.items()}):
+            with with_cached_features(inputs, {part: rows[positions] for part, rows in known.items()}):
                 return _checked(use(inputs), len(inputs), context.classes.stop)
 
         outputs = list(one_pass.over(order, size, lambda at: (at, make(at)), checked, overlap=overlap))

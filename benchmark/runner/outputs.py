@@ -147,7 +147,7 @@ def store(job: Job, run: "Run", result: Result) -> Result:
             trust(copied)
         if result.kind == "incremental" and not (result.is_reference or differs):
             files.write_mistakes(folder, _mistakes(job, answers.predictions[-1]))
-        # One from an earlier attempt would not match these predictions.
+        # A model that an earlier attempt left is replaced, since it would not match these predictions.
         if spec.saves_model or (folder / files.MODEL_FILE).exists():
             _save_model(job, run)
     (folder / TRACEBACK_FILE).unlink(missing_ok=True)
@@ -170,7 +170,7 @@ def store_failure(job: Job, result: Result, error: Exception) -> Result:
     if not job.is_trial:
         log.error("%s failed. %s\n  Details: %s", job.spec.title, result.error, job.folder / TRACEBACK_FILE)
         write_text(job.folder / TRACEBACK_FILE, "".join(traceback.format_exception(error)))
-    # One that was only repeated for its model keeps its scores.
+    # A finished run is trained again for --save-model. If that fails, its first result stays.
     if not job.completed():
         files.write_result(job.folder, result, job.result_name)
     return result

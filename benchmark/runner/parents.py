@@ -93,7 +93,7 @@ class Parent:
 def save_for_children(method: Method, folder: Path, files: Collection[str]) -> None:
     if BACKBONE_FILE in files:
         if (folder / PROBES_FOLDER).exists():
-            # They measured the weights of an earlier training, which may have ended differently.
+            # The stage was trained again, and its probes measured the weights from before.
             earlier = folder / SUPERSEDED_PROBES
             earlier.mkdir(exist_ok=True)
             (folder / PROBES_FOLDER).rename(earlier / str(len(list(earlier.iterdir())) + 1))

@@ -118,7 +118,9 @@ def _latest_of(runs: Sequence[str | Path]) -> Path:
 def _files(given: Sequence[str | Path]) -> tuple[list[str], list[str]]:
     files, problems, left_out = [], [], LeftOut()
     for path in (Path(item).expanduser() for item in given):
-        found = images_below(path, left_out) if path.is_dir() else [str(path)] * path.exists()
+        found = [str(path)] if path.exists() else []
+        if path.is_dir():
+            found = images_below(path, left_out)
         files += found
         if not found:
             problems.append(

@@ -14,11 +14,16 @@ from torch.nn import functional as F
 
 from clbench import InputError, RunError
 from clbench.learning.optimizers import LARS
-from clbench.methods.objectives import SelfSupervision
-from clbench.methods.objectives.byol import byol_loss
-from clbench.methods.objectives.relic import draw_candidates, pair_loss
-from clbench.methods.objectives.semppl import draw_positives, has_label, pseudo_labels
-from clbench.methods.objectives.twins import target_momentum
+from clbench.methods.objectives import (
+    SelfSupervision,
+    byol_loss,
+    draw_candidates,
+    draw_positives,
+    has_label,
+    pair_loss,
+    pseudo_labels,
+    target_momentum,
+)
 from support.runs import batch_of, open_task, weights
 
 SMALL = {"ssl__hidden": 16, "ssl__projection": 8, "ssl__negatives": 3}

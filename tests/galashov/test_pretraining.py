@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 import clbench
 from clbench.files import file_digest
-from clbench.learning.batching import Budget
 from clbench.learning.checkpoints import Checkpoints
+from clbench.learning.fit import Budget
 from clbench.learning.state import digest, load_tree
 from clbench.runner.run import Run
 from support.runs import write

@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from clbench import RunError, Training, fit
-from clbench.learning.batching import batch_bounds
+from clbench.learning.batch import batch_bounds
 from clbench.learning.optimizers import rate_factor
 from support.runs import open_task, weights
 

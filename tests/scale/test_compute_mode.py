@@ -18,7 +18,7 @@ import clbench
 from clbench import Backbone
 from clbench.backbones.small_maps import speed_up_small_maps
 from clbench.learning import task as task_module
-from clbench.learning.batching import shares_of
+from clbench.learning.batch import shares_of
 from clbench.learning.feeding import ResidentImages
 from clbench.learning.fit import Stepper
 from clbench.learning.method import Need
@@ -184,7 +184,7 @@ def test_a_training_step_stays_on_the_device_and_reads_nothing_back(lab, monkeyp
 
     def two_steps(loop):
         monkeypatch.setattr(torch.Tensor, "cpu", to_cpu)
-        for step in list(enumerate(loop.course.batches(0)))[:2]:
+        for step in list(enumerate(loop.batching.batches(0)))[:2]:
             with OneDevice():
                 loop._take_step(loop._parts(step))
         raise StepsTaken(loop.unchecked_losses[-1].device)
