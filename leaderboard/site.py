@@ -62,7 +62,7 @@ class Leaderboard:
         """
         results, self._own_data = with_local_marks(results if own_data else map(for_pages, results)), own_data
         self.results, self.metadata, self.registered = results, metadata or {}, benchmarks()
-        self.rankings, self.comparisons = rank(results), compare_strategies(results)
+        self.rankings, self.comparisons = sorted(rank(results), key=self._place), compare_strategies(results)
         ran, self._complete = {run.benchmark for run in results}, complete
         self.suites = [suite for suite in suites().values() if complete or ran.intersection(suite.benchmarks)]
         self._names: Counter[str] = Counter()
@@ -133,6 +133,12 @@ class Leaderboard:
         # A network from random weights stands beside every stage A.
         return [*{entry.runs[0].id: entry for entry in rows}.values(), *superseded_probes(self.results)]
 
+    def _place(self, ranking: Ranking) -> tuple[bool, bool]:
+        """A page starts with the protocol as it stands, and on its own weights."""
+        run = ranking.example
+        protocol = self.registered.get(run.benchmark)
+        return ranking.custom, not (protocol and protocol.backbone == run.backbone)
+
     def _name(self, wanted: str) -> str:
         name = slug(wanted)
         self._names[name] += 1
@@ -190,6 +196,7 @@ class Leaderboard:
         figures = published.figures_of(suite.benchmarks)
         scenario = SCENARIOS[self.registered[suite.benchmarks[0]].scenario]
         found = [] if scenario.kind == "probe" else standings(suite.benchmarks, self.rankings)
+        found.sort(key=lambda table: self._place(table.example))
         sections = [self._section(each, suite.name) for each in found]
         comparisons = [section for member in members for section in member["comparisons"]]
         return {

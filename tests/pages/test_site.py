@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 
 import clbench
 from clbench.leaderboard import published
+from clbench.leaderboard.site import Leaderboard
 from clbench.leaderboard.table import FORMATS, Table, as_latex, number, slug
 from clbench.protocol.registry import benchmarks
 from clbench.results.ranking import rank
@@ -183,6 +184,22 @@ def test_a_matching_run_stands_beside_its_published_figure(filled):
         "Other weights: resnet50.a1_in1k. Settings: views=0. Seeds: 1 here, 3 there."
     )
     assert any("all 100 classes" in note for note in published.notes(figures))
+
+
+def test_a_page_starts_with_the_benchmarks_own_weights_and_ends_with_custom_runs(filled):
+    own, base = benchmarks()["cifar100-cil-10"].backbone, filled.report.results[0]
+    wanted = [(own, False), ("a-name-that-sorts-first", False), (own, True)]
+    runs = [
+        base.model_copy(
+            update={"benchmark": "cifar100-cil-10", "id": f"{at}", "backbone": name, "custom": custom}
+            | {"fingerprints": base.fingerprints.model_copy(update={"weights": f"{at}"})}
+        )
+        for at, (name, custom) in enumerate(wanted)
+    ]
+    pages = Leaderboard(runs[::-1], complete=False).pages()
+    for kind, name in (("suite", "class-incremental"), ("benchmark", "cifar100-cil-10")):
+        shown = [section["run"] for section in pages[f"{kind}-{name}.html"][1][kind]["rankings"]]
+        assert [(run.backbone, run.custom) for run in shown] == wanted
 
 
 def test_serving_binds_to_loopback_and_imports_no_torch(filled, tmp_path):
