@@ -25,9 +25,6 @@ _EXTRA_COLUMNS = {
     "Forgetting": ["forgetting"],
 }
 
-# The same images in the same tasks. A run of the first is the next best thing to one of the second.
-_AKIN = {"cifar100-cil-10": "pilot-cifar100-b0-inc10"}
-
 _SPREAD = "Published accuracies are as printed, and ± is the paper's own spread over its runs."
 
 Figure = dict[str, str]
@@ -200,7 +197,7 @@ def _match(run: Result) -> Figure | None:
     """The closest figure. Other weights and settings are allowed, and `_differences` names them."""
     alike = [
         figure
-        for figure in figures_of([run.benchmark, _AKIN.get(run.benchmark, run.benchmark)])
+        for figure in figures_of([run.benchmark])
         if run.built_in
         and not run.origin.superseded
         and figure["method"] == run.method
@@ -216,15 +213,13 @@ def _closeness(run: Result, figure: Figure) -> tuple[bool, ...]:
     has_settings = figure["settings"] == describe_settings(run.changed_settings)
     has_protocol = _overrides(figure) == describe_settings(run.overrides)
     has_weights = figure["backbone"] == run.backbone
-    return figure["benchmark"] == run.benchmark, has_weights, has_settings, has_protocol, is_usual
+    return has_weights, has_settings, has_protocol, is_usual
 
 
 def _differences(entry: Entry, figure: Figure) -> Iterable[str]:
     run, paper = entry.runs[0], papers()[figure["paper"]]
     if run.origin.beside_entries:
         yield "A local run."
-    if run.benchmark != figure["benchmark"]:
-        yield f"Measured on {run.benchmark}, which scales the pixels otherwise."
     if run.backbone != figure["backbone"]:
         yield f"Other weights: {run.backbone}."
     if (settings := describe_settings(run.changed_settings | run.execution)) != figure["settings"]:

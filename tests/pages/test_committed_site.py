@@ -196,8 +196,10 @@ def test_a_ranking_says_what_its_backbone_has_seen_and_which_rows_were_tuned(pag
 def test_the_full_size_rows_stand_beside_the_figures_of_pilots_protocol(pages):
     rows = {float(row["Published"]): row for row in rows_of(pages["published.html"]["measured"]["table"])}
     for figure in (81.28, 89.0, 85.7):
-        assert "Other weights" in rows[figure]["Why they may differ"]
-        assert "Measured on cifar100-cil-10" in rows[figure]["Why they may differ"]
+        assert "Other weights" not in rows[figure]["Why they may differ"]
+        assert "Computed in 16-bit fixed point" in rows[figure]["Why they may differ"]
+        assert ("Without test_crop=1.0" in rows[figure]["Why they may differ"]) == (figure != 81.28)
+    assert float(rows[81.28]["Measured"]) == pytest.approx(81.28, abs=0.3)
 
 
 def test_the_frozen_methods_have_rows_on_all_five_data_sets(diverse):
