@@ -241,7 +241,8 @@ def remarks(ranking: Ranking) -> list[str]:
         if entry is not ranking.reference:
             own += run.notes
             if run.built_in and (benchmark := built_in_benchmarks().get(run.benchmark)):
-                own += benchmark.published_settings(run.method.partition("+")[0]).notes
+                settings = benchmark.published_settings(run.method.partition("+")[0])
+                own += settings.notes_on(run.config, run.changed_settings)
         if choices := dict.fromkeys(describe_settings(run.sweep.chosen) for run in entry.runs if run.sweep):
             own.append(f"chosen on validation images: {'; '.join(choices)}.")
         notes += [f"{entry.label}: {note}" for note in own]
@@ -258,10 +259,11 @@ def reference_note(ranking: Ranking) -> str:
     tuned_on = [run.benchmark] if run.sweep else [log.benchmark for log in run.tuning]
     tuning = f"was tuned on validation images of {tuned_on[0]}" if tuned_on else "was not tuned"
     replaced = ", and has since been replaced" if run.origin.superseded else ""
+    epochs = run.config.get("epochs")
     return (
         f"Relative to {ranking.example.architecture} from scratch: {rounded(ranking.reference.accuracy)}% "
         f"({source}). That is version {run.reference_version} of the reference, with "
-        f"{run.config.get('epochs')} epochs. Its recipe {tuning}{replaced}."
+        f"{epochs} {'epoch' if epochs == 1 else 'epochs'}. Its recipe {tuning}{replaced}."
     )
 
 

@@ -180,6 +180,8 @@ def _print_configs(runs: Sequence[PlannedRun]) -> None:
             key: value for key, value in first.items() if all(each.get(key) == value for each in others)
         }
         print(f"  {label}: {describe_settings(shared) or 'no settings'}")
+        for note in dict.fromkeys(note for run in runs if _label(run) == label for note in run.notes):
+            print(f"    {note}")
     print()
 
 

@@ -4,7 +4,7 @@ import dataclasses
 import json
 import re
 import reprlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import StrEnum
@@ -310,6 +310,14 @@ class PublishedSettings:
     settings: dict[str, Any] = dataclasses.field(default_factory=dict)
     notes: tuple[str, ...] = ()
     """For the method's row."""
+    source: str = ""
+
+    def notes_on(self, config: Mapping[str, Any], changed: Collection[str]) -> list[str]:
+        """Also what a run has in place of these settings, apart from those that its user `changed`."""
+        keys = [k for k, value in self.settings.items() if k not in changed and config.get(k, value) != value]
+        ours, theirs = (", ".join(f"{key}={each[key]}" for key in keys) for each in (config, self.settings))
+        other = [f"It has {ours}, where its source has {theirs} for a supervised ViT-B/16."] if keys else []
+        return [*self.notes, *other]
 
 
 @cache
@@ -344,4 +352,5 @@ def _of(
         notes.insert(
             0, f"No settings are published for this data set, so it has those for {_STAND_INS[name]}{length}."
         )
-    return PublishedSettings(settings, tuple(filter(None, notes)))
+    place = f"github.com/{source['repository']} at {source['commit']} ({', '.join(own['files'])})"
+    return PublishedSettings(settings, tuple(filter(None, notes)), place)

@@ -68,6 +68,8 @@ class PlannedRun:
     """Whether it is a probe of pretraining, or the reference of one."""
     stage_names: tuple[str, ...] = ()
     """Where a benchmark lists its stages: those up to this run's own."""
+    notes: tuple[str, ...] = ()
+    """Where its settings come from, and where they are not its authors'."""
 
 
 @dataclass(frozen=True)
@@ -165,6 +167,8 @@ def _planned(spec: RunSpec, job: Job | None, sizes: _Sizes) -> PlannedRun:
         images = job.budget if job else spec.budget or of_a or None
     elif images is not None:
         images = _images_trained_on(spec, sizes) * trainings
+    published = setup.benchmark.published_settings(spec.method.base_name)
+    source = [f"Settings from {published.source}."] if published.source else []
     return PlannedRun(
         benchmark=setup.benchmark.name,
         backbone=setup.backbone_info.name,
@@ -181,6 +185,7 @@ def _planned(spec: RunSpec, job: Job | None, sizes: _Sizes) -> PlannedRun:
         is_stage_a=spec.is_stage_a,
         is_probe=setup.is_probe,
         stage_names=tuple(stage.name for stage in setup.benchmark.sequence),
+        notes=(*source, *published.notes_on(spec.stated_config, spec.changed_settings)),
     )
 
 

@@ -20,7 +20,7 @@ from clbench.migrations.models import upgrade_note
 from clbench.models.method_code import MethodRecord, trust
 from clbench.models.saved import LearntImages, ModelCard, SavedModel, logits_of_patterns
 from clbench.plugins.inputs import read_inputs, write_inputs
-from clbench.protocol.registry import find_benchmark
+from clbench.protocol.registry import built_in_benchmarks, find_benchmark
 from clbench.protocol.settings import as_plain, setting_fields
 from clbench.protocol.stream import NOT_SEEN
 from clbench.results import store as files
@@ -121,6 +121,10 @@ def _cost(run: "Run | None") -> Cost:
 def _notes(job: Job, run: "Run | None", *, is_complete: bool) -> list[str]:
     spec, model = job.spec, job.spec.setup.model
     notes = [str(note) for note in run.method.notes] if run else []
+    # A page looks these up for a built-in benchmark, but it does not have a user's file.
+    if spec.setup.benchmark.name not in built_in_benchmarks():
+        published = spec.setup.benchmark.published_settings(spec.method.base_name)
+        notes += published.notes_on(spec.stated_config, spec.changed_settings)
     if run and is_complete and (spent := run.meter.counts.train_images) < (job.budget or 0):
         notes.append(f"It trained on only {spent:,} of its {job.budget:,} images.")
     if spec.learns_online and not spec.setup.scenario.online:

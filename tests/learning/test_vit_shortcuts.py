@@ -113,3 +113,11 @@ def test_casting_once_changes_no_bit(lab, monkeypatch):
     monkeypatch.setattr(SDLoRA, "keeps_frozen_weights", False)
     always = lab.run("sd-lora", out=lab.folder / "always", **options)
     torch.testing.assert_close(final_state(once), final_state(always), atol=0, rtol=0)
+
+
+def test_a_function_called_through_the_backbone_has_its_precision_and_gives_float32():
+    backbone = Backbone(nn.Linear(4, 3), 3)
+    backbone.compute_mode.dtype, images = torch.bfloat16, torch.randn(2, 4)
+    with torch.autocast("cpu", torch.bfloat16):
+        expected = backbone.net(images).float()
+    torch.testing.assert_close(backbone.through(backbone.net, images), expected, rtol=0, atol=0)

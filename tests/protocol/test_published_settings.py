@@ -116,9 +116,36 @@ def test_the_recipes_for_other_backbones_and_a_users_own_come_first(tmp_path):
 )
 def test_a_row_says_where_it_departs_from_its_authors(lab, benchmark, method, note):
     (result,) = lab.run("ncm").results
-    (ranking,) = rank([result.model_copy(update={"method": method, "benchmark": benchmark})])
-    (found,) = remarks(ranking)
+    (found,) = remarks_of(result, method, benchmark)
     assert found.startswith(note)
+
+
+def remarks_of(result, method, benchmark, backbone=None, changed=None):
+    config = resolved(method, benchmark, backbone) | (changed or {})
+    fields = {"method": method, "benchmark": benchmark, "config": config, "changed_settings": changed or {}}
+    (ranking,) = rank([result.model_copy(update=fields)])
+    return remarks(ranking)
+
+
+def test_a_row_names_the_settings_that_a_backbones_recipe_replaced_but_not_its_users_changes(lab):
+    (result,) = lab.run("ncm").results
+    (found,) = remarks_of(result, "ease", "cifar100-cil-10", "vit-b16-mocov3")
+    assert found == "ease: It has epochs=90, where its source has epochs=20 for a supervised ViT-B/16."
+    assert remarks_of(result, "ease", "cifar100-cil-10", changed={"epochs": 3}) == []
+
+
+def test_a_row_of_a_users_benchmark_has_the_notes_too(lab):
+    write(lab.benchmark, 'authors_settings = "cars196"\n' + lab.benchmark.read_text())
+    (ranking,) = rank(lab.run("slda").results)
+    (found,) = remarks(ranking)
+    assert found.startswith("slda: Its authors give no settings for this data set")
+
+
+def test_a_dry_run_gives_the_source_of_the_settings_and_what_stands_in(cli):
+    lines = cli("run --method ease --benchmark cars196-cil-10 --no-reference --dry-run").out.splitlines()
+    source, note = (line.strip() for line in lines if line.startswith("    "))
+    assert f"github.com/{tables('authors')['ease']['repository']} at " in source
+    assert note.startswith("No settings are published for this data set, so it has those for CIFAR-100")
 
 
 @pytest.fixture
