@@ -40,6 +40,6 @@ def measure(options: Namespace, folder: Path) -> None:
 
             with backbone.compute_mode.compiling_if(name != "Uncompiled"):
                 first, *later = (seconds_of(step, device) for _ in range(1 + STEPS))
-            rows.append([name, f"{first:.1f}", f"{median(later):.2f}"])
+            rows.append([name, f"{first:.1f}", f"{median(later):.3f}"])
     print(f"ViT-B/16 at 224 px, forward and backward, {options.batch_size} images")
     print_table(["Seconds", "First step", "Later steps"], rows, numbers=["First step", "Later steps"])

@@ -204,3 +204,11 @@ def test_the_full_size_rows_stand_beside_the_figures_of_pilots_protocol(pages):
 
 def test_the_frozen_methods_have_rows_on_all_five_data_sets(diverse):
     assert {"fecam", "slda", "loranpac"} <= {row.label for row in diverse["standings"].ranked}
+
+
+def test_the_rows_on_the_papers_weights_lead_the_headline_page(pages):
+    first, other = pages["suite-class-incremental.html"]["suite"]["rankings"]
+    assert first["standings"].example.example.backbone == "vit_base_patch16_224.augreg_in21k"
+    assert other["standings"].example.example.backbone == "google/vit-base-patch16-224-in21k"
+    seeds = {row.label: len(row.present[0].runs) for row in first["standings"].ranked}
+    assert seeds == {"ranpac (adapter_width=0)": 3, "slda": 3, "ncm": 3, "fecam": 3}
