@@ -48,7 +48,7 @@ def test_a_method_gives_the_numbers_of_its_authors_code(case, clip, lab):
 
 def test_zero_shot_gives_open_clips_logits_and_reads_no_training_image(clip, lab):
     folder, model = clip
-    run = lab.trained("zero-shot", backbone=str(folder))
+    run = lab.trained("zero-shot", backbone=str(folder), precision="fp32")
     names = open_task(run, 2).class_texts
     with torch.no_grad():
         texts = open_clip.build_zero_shot_classifier(model, open_clip.tokenize, names, CLIP_TEMPLATES)

@@ -104,11 +104,13 @@ class Lab:
         write(self.benchmark, PRETRAINING_TOML)
         return self
 
-    def start(self, method, *, backbone=None, overrides=None, seed=1993, device="cpu", **settings):
+    def start(
+        self, method, *, backbone=None, overrides=None, seed=1993, device="cpu", precision="auto", **settings
+    ):
         """A run that has learnt nothing yet. Write `align.tau` as `align__tau`."""
         settings = {key.replace("__", "."): value for key, value in settings.items()}
         options = {"backbone": backbone, "overrides": overrides, "settings": settings, "device": device}
-        plan = prepare(self.request(method, **options))
+        plan = prepare(self.request(method, precision=precision, **options))
         specs = specs_of(plan.setups[0], [(plan.methods[0], settings)], seed)
         # A strategy starts without its parent here.
         spec = replace([spec for spec in specs if not spec.setup.is_probe][-1], parent=None)

@@ -105,7 +105,8 @@ CASES = {
 def start(case, lab, folder):
     method, settings = CASES[case]
     write(lab.benchmark, STREAM)
-    return lab.start(method, backbone=str(folder), **settings)
+    # This network is large enough for `auto` to choose bfloat16 on a CPU that has it.
+    return lab.start(method, backbone=str(folder), precision="fp32", **settings)
 
 
 def steps_of(train):
